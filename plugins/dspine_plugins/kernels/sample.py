@@ -1,0 +1,137 @@
+"""Sampling with no sort.
+
+The first launch sums up each chunk of each row. The second takes the best chunk's winner and tests it against the
+filters, which needs only the few chunks that hold a likelier token.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .. import sampling
+from .common import INF, gumbel, load_controls, tile
+
+CHUNK = 2048
+_NO_TOKEN = tl.constexpr(sampling.NO_TOKEN)
+
+
+@triton.jit
+def _load_chunk(
+    row: tl.tensor, chunk: tl.tensor, VOCABULARY: tl.constexpr, CHUNK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    ids = chunk * CHUNK + tl.arange(0, CHUNK)
+    values = tl.load(row + ids, mask=ids < VOCABULARY, other=0.0).to(tl.float32)
+    return ids, tl.where(ids < VOCABULARY, values, -INF)
+
+
+@triton.jit
+def _summarise(
+    logits: tl.tensor, positions: tl.tensor, owners: tl.tensor, controls: tl.tensor, keys: tl.tensor,
+    tops: tl.tensor, masses: tl.tensor, bests: tl.tensor, winners: tl.tensor,
+    VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, GREEDY: tl.constexpr,
+) -> None:  # fmt: skip
+    row, chunk = tl.program_id(0), tl.program_id(1)
+    at = row * tl.num_programs(1) + chunk
+    ids, values = _load_chunk(logits + row.to(tl.int64) * VOCABULARY, chunk, VOCABULARY, CHUNK)
+    values = tl.where(values == values, values, INF)
+    top, scores = tl.max(values), values
+    if not GREEDY:
+        slot = tl.load(owners + row)
+        temperature, _, _, _ = load_controls(controls, slot, 0)
+        if temperature > 0:
+            scores = values / temperature + gumbel(keys, slot, tl.load(positions + row) + 1, ids)
+            tl.store(masses + at, tl.sum(tl.where(values > -INF, tl.exp((values - top) / temperature), 0.0)))
+    best, winner = tl.max(scores, 0, return_indices=True)
+    tl.store(tops + at, top)
+    tl.store(bests + at, best)
+    tl.store(winners + at, chunk * CHUNK + winner)
+
+
+@triton.jit
+def _top_k_mass(
+    row: tl.tensor, tops: tl.tensor, temperature: tl.tensor, top_k: tl.tensor,
+    VOCABULARY: tl.constexpr, CHUNK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The weight of the `top_k` likeliest tokens and their equals, relative to the likeliest."""
+    top, chunks = tl.max(tops), tl.arange(0, tops.shape[0])
+    count, mass, level, last = 0.0, 0.0, top, top
+    while (level > -INF) & ((count < top_k) | (level == last)):
+        chunk = tl.argmax(tops, 0)
+        _, values = _load_chunk(row, chunk, VOCABULARY, CHUNK)
+        equals = tl.sum(tl.where(values == level, 1.0, 0.0))
+        count += equals
+        mass += equals * tl.exp((level - top) / temperature)
+        tops = tl.where(chunks == chunk, tl.max(tl.where(values < level, values, -INF)), tops)
+        last = level
+        level = tl.max(tops)
+    return mass
+
+
+@triton.jit
+def _filter(
+    row: tl.tensor, pick: tl.tensor, tops: tl.tensor, masses: tl.tensor,
+    controls: tl.tensor, keys: tl.tensor, slot: tl.tensor, position: tl.tensor,
+    VOCABULARY: tl.constexpr, CHUNK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The best token that passes the filters, given the best of all."""
+    temperature, top_k, top_p, min_p = load_controls(controls, slot, 0)
+    top, chunks = tl.max(tops), tl.arange(0, tops.shape[0])
+    allowed = tl.where(top_p < 1, top_p * tl.sum(masses * tl.exp((tops - top) / temperature)), INF)
+    if (top_p < 1) & (top_k < VOCABULARY):
+        allowed = top_p * _top_k_mass(row, tops, temperature, top_k, VOCABULARY, CHUNK)
+    failing = (top_k < VOCABULARY) | (top_p < 1) | (min_p > 0)
+    while failing:
+        level = tl.load(row + pick).to(tl.float32)
+        count, mass, best, runner_up = 0.0, 0.0, -INF + level, pick
+        chunk = tl.min(tl.where(tops > level, chunks, VOCABULARY))
+        while chunk < VOCABULARY:
+            ids, values = _load_chunk(row, chunk, VOCABULARY, CHUNK)
+            values = tl.where(values > level, values, -INF)
+            count += tl.sum(tl.where(values > level, 1.0, 0.0))
+            mass += tl.sum(tl.exp((values - top) / temperature))
+            score, index = tl.max(values / temperature + gumbel(keys, slot, position, ids), 0, return_indices=True)
+            runner_up = tl.where(score > best, chunk * CHUNK + index, runner_up)
+            best = tl.maximum(score, best)
+            chunk = tl.min(tl.where((tops > level) & (chunks > chunk), chunks, VOCABULARY))
+        passes = (count < top_k) & (mass <= allowed) & (tl.exp((level - top) / temperature) >= min_p)
+        failing = (passes == 0) & (runner_up != pick)
+        pick = tl.where(failing, runner_up, pick)
+    return pick
+
+
+@triton.jit
+def _choose(
+    logits: tl.tensor, positions: tl.tensor, owners: tl.tensor, controls: tl.tensor, keys: tl.tensor,
+    tops: tl.tensor, masses: tl.tensor, bests: tl.tensor, winners: tl.tensor, picks: tl.tensor,
+    VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, TILE_C: tl.constexpr, GREEDY: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0)
+    at, live = row * CHUNKS + tl.arange(0, TILE_C), tl.arange(0, TILE_C) < CHUNKS
+    chunk_tops = tl.load(tops + at, mask=live, other=-INF)
+    finite = tl.abs(tl.max(chunk_tops)) < INF
+    pick = tl.load(winners + row * CHUNKS + tl.argmax(tl.load(bests + at, mask=live, other=-INF), 0))
+    if not GREEDY:
+        slot = tl.load(owners + row)
+        temperature, _, _, _ = load_controls(controls, slot, 0)
+        if finite & (temperature > 0):
+            pick = _filter(
+                logits + row.to(tl.int64) * VOCABULARY, pick, chunk_tops, tl.load(masses + at, mask=live, other=0.0),
+                controls, keys, slot, tl.load(positions + row) + 1, VOCABULARY, CHUNK,
+            )  # fmt: skip
+    tl.store(picks + row, tl.where(finite, pick, _NO_TOKEN))
+
+
+def scratch(inputs: Sequence[Tensor], *, greedy: bool) -> list[tuple[int, torch.dtype]]:
+    rows, vocabulary = inputs[0].shape
+    size = rows * triton.cdiv(vocabulary, CHUNK)
+    return [*[(size, torch.float32)] * 3, (size, torch.int32)]
+
+
+def launch(inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Sequence[Tensor], *, greedy: bool) -> None:
+    rows, vocabulary = inputs[0].shape
+    chunks = triton.cdiv(vocabulary, CHUNK)
+    _summarise[rows, chunks](*inputs, *workspace, vocabulary, CHUNK, greedy)
+    _choose[(rows,)](*inputs, *workspace, *outputs, vocabulary, CHUNK, chunks, tile(chunks), greedy, num_warps=8)

@@ -1,0 +1,24 @@
+"""The row-wise steps between a layer's matrix products."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from .operator import like_first, operator
+
+
+@operator(shapes=like_first, kernel="norm")
+def rms_norm(x: Tensor, weight: Tensor, *, eps: float) -> Tensor:
+    return F.rms_norm(x, weight.shape, weight, eps)
+
+
+@operator(shapes=lambda x, *_, eps: [x, x], dtypes=(None, None), kernel="norm")
+def add_norm(x: Tensor, weight: Tensor, residual: Tensor, *, eps: float) -> tuple[Tensor, Tensor]:
+    """Add a sublayer's output to the residual stream. Returns the normed stream and the stream."""
+    stream = x + residual
+    return rms_norm.reference(stream, weight, eps=eps), stream
+
+
+@operator(shapes=lambda x: [(*x[:-1], x[-1] // 2)], kernel="swiglu")
+def swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, -1)
+    return F.silu(gate) * up

@@ -1,0 +1,1 @@
+"""The operators as TensorRT plugins. Importing this package does not import TensorRT."""

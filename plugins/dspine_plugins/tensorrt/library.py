@@ -1,0 +1,99 @@
+"""Standard TensorRT and TensorRT-RTX behind one object. All that differs between them at run time is here."""
+
+import ctypes
+import functools
+import importlib
+import importlib.util
+import logging
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .plugin import TORCH_DTYPES, register_plugins
+
+STANDARD, RTX = "tensorrt", "tensorrt-rtx"
+_MODULES = {STANDARD: "tensorrt", RTX: "tensorrt_rtx_bindings"}
+
+log = logging.getLogger(__name__)
+
+
+class TensorRT:
+    """A library whose plugins are registered, so that it can build and load our plans."""
+
+    def __init__(self, name: str, api: Any) -> None:
+        self.name, self.api, self.version = name, api, api.__version__
+        self._errors: list[str] = []
+        errors = self._errors
+
+        class Logger(api.ILogger):
+            def log(self, severity: Any, message: str) -> None:
+                log.debug("%s", message)
+                if int(severity) <= int(api.ILogger.ERROR):
+                    errors.append(message)
+
+        self.logger = Logger()
+        self.creators = register_plugins(api)
+
+    def take_errors(self) -> str:
+        """The first error since the last call. Later ones follow from it, or only say that there is no GPU."""
+        first = self._errors[0] if self._errors else "it gave no reason"
+        self._errors.clear()
+        return first
+
+    def torch_dtype(self, dtype: Any) -> torch.dtype:
+        return TORCH_DTYPES[dtype.name]
+
+    def load_engine(self, plan: bytes) -> Any:
+        return self._runtime.deserialize_cuda_engine(plan)
+
+    def create_context(self, engine: Any) -> Any:
+        """An execution context whose scratch memory the caller provides."""
+        strategy = self.api.ExecutionContextAllocationStrategy.USER_MANAGED
+        if self.name == STANDARD:
+            return engine.create_execution_context(strategy)
+        config = engine.create_runtime_config()
+        config.set_execution_context_allocation_strategy(strategy)
+        # By default RTX swaps in faster kernels later, which would be after the graph was captured.
+        config.dynamic_shapes_kernel_specialization_strategy = self.api.DynamicShapesKernelSpecializationStrategy.EAGER
+        return engine.create_execution_context(config)
+
+    @functools.cached_property
+    def _runtime(self) -> Any:
+        return self.api.Runtime(self.logger)
+
+
+def installed() -> list[str]:
+    """The libraries that are present, standard TensorRT first. None is imported."""
+    return [name for name, module in _MODULES.items() if importlib.util.find_spec(module)]
+
+
+def installed_version(name: str) -> str | None:
+    return load(name).version if name in installed() else None
+
+
+@functools.cache
+def load(name: str) -> TensorRT:
+    return TensorRT(name, _import_rtx() if name == RTX else importlib.import_module(_MODULES[name]))
+
+
+def _import_rtx() -> Any:
+    """At a plugin node, RTX's ONNX parser opens `libtensorrt_rtx.so` from its own folder, and aborts if it cannot.
+
+    The wheel has only the versioned name. So the parser is loaded first, through a folder of links that has both.
+    """
+    spec = importlib.util.find_spec("tensorrt_rtx_libs")
+    if spec and spec.origin:
+        libraries, links = Path(spec.origin).parent, Path(_link_folder().name)
+        parser = links / "libtensorrt_onnxparser_rtx.so.1"
+        parser.symlink_to(libraries / parser.name)
+        (links / "libtensorrt_rtx.so").symlink_to(libraries / "libtensorrt_rtx.so.1")
+        ctypes.CDLL(str(parser))
+    return importlib.import_module(_MODULES[RTX])
+
+
+@functools.cache
+def _link_folder() -> tempfile.TemporaryDirectory[str]:
+    """Cached, so that it lasts as long as the process."""
+    return tempfile.TemporaryDirectory(prefix="dspine-rtx-")

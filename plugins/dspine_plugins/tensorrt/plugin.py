@@ -1,0 +1,155 @@
+"""One `IPluginV3` adapter for every operator.
+
+It takes its shapes from the operator, wraps TensorRT's pointers as tensors, and calls the operator's launcher on
+TensorRT's stream. Under CUDA graph capture this Python runs once, and replays run only the kernels.
+"""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import attention, injection, rope, transition
+from ..operator import NAMESPACE, PLUGIN_VERSION, Operator
+
+PLUGINS: tuple[Operator[..., Any], ...] = (
+    rope.norm_rope,
+    attention.tree_attention,
+    injection.gated_injection,
+    transition.top_k,
+    transition.transition_cache,
+)
+TORCH_DTYPES = {"FLOAT": torch.float32, "BF16": torch.bfloat16, "INT32": torch.int32}
+_DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
+_ALIGNMENT = 256
+
+
+def register_plugins(trt: Any) -> dict[str, Any]:
+    """Register a creator for each operator with the library `trt`. Returns them by operator name; keep them alive."""
+    plugin_class = _plugin_class(trt)
+
+    class Creator(trt.IPluginCreatorV3One):
+        def __init__(self, operator: Operator[..., Any]) -> None:
+            super().__init__()
+            self.operator = operator
+            self.name, self.plugin_version, self.plugin_namespace = operator.plugin, PLUGIN_VERSION, NAMESPACE
+            self.blanks = _as_arrays(operator, dict.fromkeys(operator.attributes, 0))
+            self.field_names = _as_fields(trt, self.blanks)
+
+        def create_plugin(self, name: str, fields: Any, phase: Any) -> Any:
+            given = {field.name: field.data for field in fields}
+            return self.create({key: kind(given[key][0]) for key, kind in self.operator.attributes.items()})
+
+        def create(self, attributes: dict[str, Any]) -> Any:
+            return plugin_class(self.operator, attributes)
+
+    creators = {operator.name: Creator(operator) for operator in PLUGINS}
+    for creator in creators.values():
+        trt.get_plugin_registry().register_creator(creator, NAMESPACE)
+    return creators
+
+
+def _plugin_class(trt: Any) -> type:
+    class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime):
+        def __init__(self, operator: Operator[..., Any], attributes: dict[str, Any]) -> None:
+            for base in Plugin.__bases__:
+                base.__init__(self)  # type: ignore[misc]
+            self.plugin_name, self.plugin_version, self.plugin_namespace = operator.plugin, PLUGIN_VERSION, NAMESPACE
+            self.num_outputs = len(operator.dtypes)
+            self.operator, self.attributes = operator, attributes
+            self.arrays = _as_arrays(operator, attributes)  # The fields point into these.
+
+        def get_capability_interface(self, kind: Any) -> Any:
+            return self
+
+        def clone(self) -> Any:
+            return Plugin(self.operator, self.attributes)
+
+        def attach_to_context(self, context: Any) -> Any:
+            return self.clone()
+
+        def get_fields_to_serialize(self) -> Any:
+            return _as_fields(trt, self.arrays)
+
+        def get_output_data_types(self, types: Sequence[Any]) -> list[Any]:
+            return [getattr(trt.DataType, _DTYPE_NAMES[kind]) if kind else types[0] for kind in self.operator.dtypes]
+
+        def get_output_shapes(self, inputs: Sequence[Any], shape_inputs: Sequence[Any], builder: Any) -> list[Any]:
+            known = [tuple(size.get_constant_value() if size.is_constant() else size for size in _sizes(x)) for x in inputs]
+            outputs = []
+            for shape in self.operator.shapes(*known, **self.attributes):
+                outputs.append(trt.DimsExprs(len(shape)))
+                for axis, size in enumerate(shape):
+                    outputs[-1][axis] = builder.constant(size) if isinstance(size, int) else size
+            return outputs
+
+        def supports_format_combination(self, position: int, tensors: Sequence[Any], inputs: int) -> bool:
+            """Networks are strongly typed, so only the layout is open."""
+            described = tensors[position].desc
+            return described.format == trt.TensorFormat.LINEAR and described.type.name in TORCH_DTYPES
+
+        def get_workspace_size(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
+            largest = [torch.empty(tuple(x.max), dtype=TORCH_DTYPES[x.desc.type.name], device="meta") for x in inputs]
+            return sum(_aligned(size, dtype) for size, dtype in self.operator.scratch(largest, self.attributes))
+
+        def configure_plugin(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+            pass
+
+        def on_shape_change(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+            pass
+
+        def set_tactic(self, tactic: int) -> None:
+            pass
+
+        def enqueue(
+            self,
+            input_descriptions: Sequence[Any],
+            output_descriptions: Sequence[Any],
+            input_addresses: Sequence[int],
+            output_addresses: Sequence[int],
+            workspace: int,
+            stream: int,
+        ) -> None:
+            on_gpu = torch.cuda.is_available()
+            device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+            def wrap(descriptions: Sequence[Any], addresses: Sequence[int]) -> list[Tensor]:
+                pairs = zip(descriptions, addresses)
+                return [tensor_at(address, tuple(x.dims), TORCH_DTYPES[x.type.name], device) for x, address in pairs]
+
+            inputs, scratch = wrap(input_descriptions, input_addresses), []
+            for size, dtype in self.operator.scratch(inputs, self.attributes):
+                scratch.append(tensor_at(workspace, (size,), dtype, device))
+                workspace += _aligned(size, dtype)
+            with torch.cuda.stream(torch.cuda.ExternalStream(stream)) if on_gpu else contextlib.nullcontext():
+                self.operator.kernel.launch(inputs, wrap(output_descriptions, output_addresses), scratch, **self.attributes)
+
+    return Plugin
+
+
+def tensor_at(address: int, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A view of memory that someone else owns."""
+    storage = torch._C._construct_storage_from_data_pointer(address, device, math.prod(shape) * dtype.itemsize)
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape)
+
+
+def _aligned(size: int, dtype: torch.dtype) -> int:
+    return -(-size * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+
+
+def _sizes(dims: Any) -> list[Any]:
+    return [dims[axis] for axis in range(len(dims))]
+
+
+def _as_arrays(operator: Operator[..., Any], attributes: dict[str, Any]) -> dict[str, np.ndarray]:
+    kinds = operator.attributes.items()
+    return {name: np.array([attributes[name]], np.float32 if kind is float else np.int32) for name, kind in kinds}
+
+
+def _as_fields(trt: Any, arrays: dict[str, np.ndarray]) -> Any:
+    kinds = {"f": trt.PluginFieldType.FLOAT32, "i": trt.PluginFieldType.INT32}
+    return trt.PluginFieldCollection([trt.PluginField(name, x, kinds[x.dtype.kind]) for name, x in arrays.items()])

@@ -1,0 +1,64 @@
+"""DSpine's candidates and its Transition Cache, which scores each candidate given each possible predecessor."""
+
+import torch
+from torch import Tensor
+
+from .injection import magnitude, message
+from .operator import operator
+
+
+@operator(shapes=lambda logits, k: [(*logits[:-1], k)], dtypes=(torch.int32,), kernel="top_k", plugin="VocabularyTopK")
+def top_k(logits: Tensor, *, k: int) -> Tensor:
+    """The ids of the `k` largest logits of each row, in ascending order. Ties go to the lower id; NaN ranks last."""
+    values, ids = logits.topk(min(k + 1, logits.shape[-1]))
+    if not (values[..., k - 1] > values[..., -1]).all() or values.isnan().any():
+        ids = logits.nan_to_num(-torch.inf, neginf=-torch.inf).argsort(dim=-1, descending=True, stable=True)
+    return ids[..., :k].sort().values.int()
+
+
+@operator(
+    shapes=lambda before, gate, projected, anchors, candidates, *_, **__: [(*candidates, candidates[2])],
+    dtypes=(torch.float32,),
+    kernel="transition",
+    plugin="TransitionCache",
+)
+def transition_cache(
+    before: Tensor,
+    gate: Tensor,
+    projected: Tensor,
+    anchors: Tensor,
+    candidates: Tensor,
+    head: Tensor,
+    senders: Tensor,
+    receivers: Tensor,
+    gram: Tensor,
+    bias: Tensor,
+    norm: Tensor,
+    *,
+    norm_eps: float,
+) -> Tensor:
+    """Redo the last write for each candidate predecessor, and score the candidates that follow it.
+
+    With W the last write matrix, and u and the gate term from the last `gated_injection`:
+
+    before      [requests, block, hidden]: u
+    gate        [requests, block, rank]
+    projected   [requests, block, rank]: u W
+    anchors     [requests]: the only predecessor of the first draft
+    candidates  [requests, block - 1, k]
+    head        [vocabulary, hidden]: the LM head E
+    senders     [vocabulary, 2 * rank]: each token's gate term and value as a sender
+    receivers   [vocabulary, rank]: (norm * E) W
+    gram        [rank, rank]: W^T W
+
+    Returns logits [requests, block - 1, k, k], sender first. The work for each pair is of size `rank`.
+    """
+    u = before[:, 1:].float()
+    scale = magnitude(u)
+    previous = torch.cat((anchors[:, None, None].expand_as(candidates[:, :1]), candidates[:, :-1]), 1)
+    passed = scale[..., None] * message(gate[:, 1:, None], senders[previous], bias)
+    unwritten = (u * norm)[:, :, None] @ head[candidates].float().mT
+    logits = unwritten + passed @ receivers[candidates].float().mT
+    growth = (passed * (2 * projected[:, 1:, None] + passed @ gram.float())).sum(-1)
+    mean_square = (scale.square() + growth / u.shape[-1]).clamp(min=0)
+    return logits * (mean_square + norm_eps).rsqrt()[..., None]
