@@ -1,0 +1,1 @@
+"""Checkpoints, models, paged caches, the scheduler, the round and the draft backends."""

@@ -1,0 +1,83 @@
+"""Which backend runs the drafter. One that is asked for by name never falls back."""
+
+import logging
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dspine_plugins.operator import PLUGIN_VERSION
+from dspine_plugins.tensorrt import library
+
+from ..bundle import ENGINES, GRAPHS, Bundle, plan_name
+from ..checkpoints.dspine import DSpineCheckpoint
+from ..device import architecture, dtype_name
+from ..drafting import Backend
+from ..errors import BuildError, BundleError
+from ..models.dspine import Tables
+from .parity import check_parity
+from .plans import plan_backend
+from .pytorch import torch_backend
+
+BACKENDS = ("auto", "tensorrt", "torch-tensorrt", "torch")
+
+log = logging.getLogger(__name__)
+
+
+class Choice(NamedTuple):
+    backend: Backend
+    reason: str
+
+
+def check_engines(bundle: Bundle, name: str, device: torch.device, dtype: torch.dtype) -> library.TensorRT:
+    """Refuse engines that do not suit this machine, without opening them. Returns the library that does."""
+    engines = bundle.manifest.engines
+    if engines is None or name not in ("auto", bundle.manifest.backend):
+        bundle.refuse("backend", bundle.manifest.backend, name, "--backend", name)
+    installed = library.installed_version(engines.library)
+    if installed != engines.version:
+        bundle.refuse(engines.library, engines.version, installed or "none installed")
+    if engines.plugins != PLUGIN_VERSION:
+        bundle.refuse("plugin version", engines.plugins, PLUGIN_VERSION)
+    if (found := architecture(device)) is None:
+        raise BundleError(f"backend {bundle.manifest.backend} needs a GPU, and the device is {device}")
+    if engines.architecture not in (None, found):
+        bundle.refuse("GPU architecture", engines.architecture, found)
+    if engines.dtype != dtype_name(dtype):
+        bundle.refuse("dtype", engines.dtype, dtype_name(dtype), "--dtype", dtype_name(dtype))
+    return library.load(engines.library)
+
+
+def open_engines(bundle: Bundle, name: str, draft: DSpineCheckpoint, embedding: Tensor, tables: Tables) -> Choice:
+    """Load a bundle's engines, and show that they match the reference on this device."""
+    device, dtype = embedding.device, embedding.dtype
+    tensorrt = check_engines(bundle, name, device, dtype)
+    bundle.check_files(ENGINES, checksums=True)
+    context, block = (bundle.folder / plan_name(graph) for graph in GRAPHS)
+    backend = plan_backend(bundle.manifest.backend, tensorrt, context, block, device)
+    reference = torch_backend(draft.config, draft.files.reader(device, dtype))
+    parity = check_parity(draft.config, backend, reference, embedding, tables, bundle.manifest.limits)
+    return Choice(backend, f"the engines match the reference: {parity}")
+
+
+def reason_for_torch(name: str, bundle: Bundle | None, device: torch.device) -> str | None:
+    """Why engines are not even tried, or None if they are."""
+    if name == "torch":
+        return "it was asked for"
+    if name == "auto" and (bundle is None or bundle.manifest.engines is None):
+        return "no engines were built"
+    return "the engines need a GPU" if name == "auto" and architecture(device) is None else None
+
+
+def choose_backend(name: str, bundle: Bundle | None, draft: DSpineCheckpoint, embedding: Tensor, tables: Tables) -> Choice:
+    device, reason = embedding.device, reason_for_torch(name, bundle, embedding.device)
+    if reason is None and bundle:
+        try:
+            return open_engines(bundle, name, draft, embedding, tables)
+        except (BuildError, BundleError) as error:
+            if name != "auto":
+                raise
+            reason = str(error)
+            log.warning("using the torch backend: %s", reason)
+    read = draft.files.reader(device, embedding.dtype)
+    return Choice(torch_backend(draft.config, read, compiled=device.type == "cuda"), str(reason))

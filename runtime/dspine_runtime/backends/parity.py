@@ -1,0 +1,74 @@
+"""Does a backend compute what the PyTorch modules do? Wrong drafts still give right text, so only this can tell."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..checkpoints.dspine import DSpineConfig
+from ..drafting import Backend, BlockDrafter
+from ..errors import BuildError
+from ..limits import Limits
+from ..models.dspine import Tables
+from ..state import Batch
+
+PARITY_CACHE_TOKENS = 96
+_TOLERANCE = {torch.float32: 5e-3, torch.bfloat16: 6e-2}  # Of the norm of the reference.
+_SHARED_CANDIDATES = 0.8  # The last few of the K are near-ties, which rounding reorders.
+
+
+class Parity(NamedTuple):
+    context_error: float
+    transition_error: float
+    shared_candidates: float
+
+    def __str__(self) -> str:
+        return (
+            f"K/V differ by {self.context_error:.1e}, transitions by {self.transition_error:.1e}, "
+            f"and {self.shared_candidates:.0%} of candidates are the same"
+        )
+
+
+@torch.inference_mode()
+def check_parity(
+    config: DSpineConfig, backend: Backend, reference: Backend, embedding: Tensor, tables: Tables, built: dict[str, int]
+) -> Parity:
+    """Run both on the same seeded input, within the limits `built`. Raises BuildError if they differ."""
+    device, generator = embedding.device, torch.Generator().manual_seed(0)
+    requests, length = min(2, built["max_batch_size"]), min(40, built["max_seq_len"])
+    limits = Limits(requests, length, length, PARITY_CACHE_TOKENS)
+    pages = torch.arange(limits.pages, 0, -1).view(requests, -1)[:, : limits.table_width]
+    positions = torch.arange(length)
+    cells = pages[:, positions // limits.page_size] * limits.page_size + positions % limits.page_size
+    taps = torch.randn(requests, length, len(config.taps) * config.decoder.hidden, generator=generator).to(embedding)
+    anchors = torch.randint(config.decoder.vocabulary, (requests,), generator=generator)
+    lengths = torch.tensor([length, length // 2][:requests])
+    batch = Batch(*(tensor.to(device, torch.int32) for tensor in (anchors, lengths, anchors, pages)))
+    positions, cells = positions.to(device, torch.int32), cells.to(device, torch.int32)
+
+    results = []
+    for runner in (backend, reference):
+        drafter = BlockDrafter(config, runner, embedding, tables, limits, chain=True)
+        for request in range(requests):
+            for rows in torch.arange(length, device=device).split(built["max_num_tokens"]):
+                drafter.observe(taps[request, rows], positions[rows], cells[request, rows])
+        results.append((drafter.pools.flatten(1, 2)[:, cells], *(tensor.clone() for tensor in drafter.draft(batch))))
+    (kv, candidates, transitions), (right_kv, right_candidates, right_transitions) = results
+
+    # Compare the pairs of tokens that both tables hold, whichever lanes they are in.
+    shared, lanes = (right_candidates[..., None] == candidates[..., None, :]).max(-1)
+    sender_lanes, sender_shared = lanes.roll(1, 1), shared.roll(1, 1)
+    sender_lanes[:, 0], sender_shared[:, 0] = 0, True
+    aligned = transitions.take_along_dim(sender_lanes[..., None], 2).take_along_dim(lanes[:, :, None], 3)
+    pairs = sender_shared[..., None] & shared[:, :, None]
+    parity = Parity(_error(kv, right_kv), _error(aligned[pairs], right_transitions[pairs]), float(shared.float().mean()))
+
+    tolerance = _TOLERANCE[embedding.dtype]
+    close = parity.context_error <= tolerance and parity.transition_error <= tolerance
+    if not close or parity.shared_candidates < _SHARED_CANDIDATES:
+        raise BuildError(f"the {backend.name} engines do not match the reference: {parity}")
+    return parity
+
+
+def _error(found: Tensor, right: Tensor) -> float:
+    return float((found.float() - right.float()).norm() / right.float().norm())

@@ -1,0 +1,126 @@
+"""The folder that `dspine-build` writes, and the checks that it must pass before anything in it is used."""
+
+import hashlib
+import json
+import shlex
+from dataclasses import asdict, dataclass
+from pathlib import Path, PurePosixPath
+from typing import NoReturn
+
+from .checkpoints.settings import Settings
+from .errors import BundleError
+
+FORMAT = 1
+MANIFEST, TARGET, DRAFT, ENGINES = "manifest.json", "target", "draft", "engines"
+GRAPHS = ("context", "block")
+LIMITS = ("max_batch_size", "max_seq_len", "max_num_tokens")
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class Engines:
+    library: str  # tensorrt or tensorrt-rtx
+    version: str
+    plugins: str
+    architecture: str | None  # None: TensorRT-RTX finishes compiling for the GPU that it finds.
+    dtype: str
+    max_cache_tokens: int
+
+
+@dataclass(frozen=True)
+class File:
+    size: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> "File":
+        with path.open("rb") as file:
+            return cls(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
+
+
+@dataclass(frozen=True)
+class Manifest:
+    backend: str
+    dtype: str  # As asked for, so it may be auto.
+    target: Model
+    draft: Model
+    limits: dict[str, int]
+    engines: Engines | None
+    libraries: dict[str, str]
+    files: dict[str, File]
+
+    def write(self, folder: Path) -> None:
+        (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n")
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        manifest = Settings.read(folder / MANIFEST)
+        if (found := manifest.get("format", int)) != FORMAT:
+            raise BundleError(f"{folder} has bundle format {found}, and this release reads {FORMAT}; upgrade dspine-trt")
+        models = (manifest.section(key) for key in ("target", "draft"))
+        target, draft = (Model(model.get("name", str), model.get("fingerprint", str)) for model in models)
+        engines = None
+        if "engines" in manifest:
+            built = manifest.section("engines")
+            engines = Engines(
+                *(built.get(key, str) for key in ("library", "version", "plugins")),
+                *(built.get("architecture", str, None), built.get("dtype", str), built.positive("max_cache_tokens")),
+            )
+        listed, files = manifest.section("files"), {}
+        for name in listed.values:
+            if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+                listed.refuse(name, "lies outside the bundle")
+            files[name] = File(listed.section(name).get("size", int), listed.section(name).get("sha256", str))
+        limits = {key: manifest.section("limits").positive(key) for key in LIMITS}
+        backend, dtype = manifest.get("backend", str), manifest.get("dtype", str)
+        return cls(backend, dtype, target, draft, limits, engines, manifest.get("libraries", dict), files)
+
+
+def is_bundle(path: Path) -> bool:
+    return (path / MANIFEST).is_file() and not (path / "config.json").exists()
+
+
+def plan_name(graph: str) -> str:
+    return f"{ENGINES}/{graph}.plan"
+
+
+class Bundle:
+    """Opening one reads its manifest and nothing else. It is never written to."""
+
+    def __init__(self, folder: Path) -> None:
+        if not is_bundle(folder):
+            raise BundleError(f"{folder} is not a bundle; dspine-build makes one")
+        self.folder, self.manifest = folder, Manifest.read(folder)
+
+    def check_files(self, *folders: str, checksums: bool) -> None:
+        """Check the files in `folders`: that they are there and whole, and with `checksums` every byte."""
+        for name, built in self.manifest.files.items():
+            if name.partition("/")[0] not in folders:
+                continue
+            path = self.folder / name
+            if not path.is_file():
+                self.refuse_damaged(name, "a file", "none")
+            if path.stat().st_size != built.size:
+                self.refuse_damaged(name, f"{built.size} bytes", f"{path.stat().st_size} bytes")
+            if checksums and (found := File.of(path).sha256) != built.sha256:
+                self.refuse_damaged(name, f"SHA-256 {built.sha256[:16]}", found[:16])
+
+    def refuse(self, what: str, built: object, found: object, *options: str) -> NoReturn:
+        """`options` are those that the rebuild needs."""
+        self._refuse(what, built, found, ["--rebuild", str(self.folder), *options])
+
+    def refuse_damaged(self, name: str, built: object, found: object) -> NoReturn:
+        """Engines can be rebuilt from the bundle. Its copies of the models can only come from their sources."""
+        if name.startswith(ENGINES):
+            self.refuse(name, built, found)
+        sources = ["--target", self.manifest.target.name, "--draft", self.manifest.draft.name]
+        self._refuse(name, built, found, [*sources, "--output", str(self.folder)])
+
+    def _refuse(self, what: str, built: object, found: object, arguments: list[str]) -> NoReturn:
+        command = shlex.join(["dspine-build", *arguments])
+        raise BundleError(f"{self.folder}: {what}: built with {built}, found {found}; run: {command}")

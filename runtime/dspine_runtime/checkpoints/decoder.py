@@ -1,0 +1,90 @@
+"""The stack of Qwen- or Llama-style layers that targets and drafters have in common."""
+
+from dataclasses import dataclass
+
+from .rope import Rope, read_rope
+from .settings import Settings
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    vocabulary: int
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    eps: float
+    rope: Rope
+    windows: tuple[int, ...]  # For each layer, the positions that a row sees; 0 is no limit.
+    head_norms: bool
+    biased: tuple[str, ...]  # The projections that have a bias: q, k, v, o, gate, up, down.
+
+    @property
+    def layers(self) -> int:
+        return len(self.windows)
+
+    @property
+    def cell_shape(self) -> tuple[int, int, int]:
+        """What one layer caches for one token."""
+        return 2, self.kv_heads, self.head_dim
+
+    def tensor_shapes(self, prefix: str) -> dict[str, tuple[int, ...]]:
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        projections = {
+            "self_attn": {"q": (queries, self.hidden), "k": (keys, self.hidden), "v": (keys, self.hidden)}
+            | {"o": (self.hidden, queries)},
+            "mlp": dict.fromkeys(("gate", "up"), (self.intermediate, self.hidden))
+            | {"down": (self.hidden, self.intermediate)},
+        }
+        layer: dict[str, tuple[int, ...]] = {
+            f"{norm}_layernorm.weight": (self.hidden,) for norm in ("input", "post_attention")
+        }
+        for module, shapes in projections.items():
+            layer |= {f"{module}.{name}_proj.weight": shape for name, shape in shapes.items()}
+            layer |= {f"{module}.{name}_proj.bias": shape[:1] for name, shape in shapes.items() if name in self.biased}
+        if self.head_norms:
+            layer |= {f"self_attn.{name}_norm.weight": (self.head_dim,) for name in "qk"}
+        stack = {f"{prefix}layers.{i}.{name}": shape for i in range(self.layers) for name, shape in layer.items()}
+        return stack | {f"{prefix}norm.weight": (self.hidden,)}
+
+
+def read_decoder(config: Settings, family: str) -> DecoderConfig:
+    """`family` is qwen3, qwen2 or llama."""
+    config.forbid("quantization_config", "rope_interleaved", "dual_chunk_attention_config")
+    config.require("hidden_act", "silu")
+    hidden, heads = config.positive("hidden_size"), config.positive("num_attention_heads")
+    kv_heads = config.positive("num_key_value_heads", int, heads)
+    head_dim = config.positive("head_dim", int, 128 if family == "qwen3" else hidden // heads)
+    if heads % kv_heads:
+        config.refuse("num_key_value_heads", f"({kv_heads}) must divide num_attention_heads ({heads})")
+    if head_dim % 2:
+        config.refuse("head_dim", f"must be even, not {head_dim}")
+    biased = ["q", "k", "v"] if family == "qwen2" else ["q", "k", "v", "o"] * config.get("attention_bias", bool, False)
+    return DecoderConfig(
+        vocabulary=config.positive("vocab_size"),
+        hidden=hidden,
+        intermediate=config.positive("intermediate_size"),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        eps=config.positive("rms_norm_eps", float),
+        rope=read_rope(config, head_dim),
+        windows=_read_windows(config),
+        head_norms=family == "qwen3",
+        biased=(*biased, *["gate", "up", "down"] * config.get("mlp_bias", bool, False)),
+    )
+
+
+def _read_windows(config: Settings) -> tuple[int, ...]:
+    layers, sliding = config.positive("num_hidden_layers"), config.get("use_sliding_window", bool, False)
+    if "layer_types" in config:
+        kinds = config.get("layer_types", list)
+        if len(kinds) != layers or any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
+            config.refuse("layer_types", f"must list full_attention or sliding_attention for each of {layers} layers")
+        if "sliding_attention" in kinds and not config.get("use_sliding_window", bool, True):
+            config.refuse("layer_types", "has sliding layers, but use_sliding_window is false")
+        windowed = [kind == "sliding_attention" for kind in kinds]
+    else:
+        windowed = [sliding and layer >= config.get("max_window_layers", int) for layer in range(layers)]
+    return tuple(config.positive("sliding_window") if has_window else 0 for has_window in windowed)

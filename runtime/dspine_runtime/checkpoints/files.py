@@ -1,0 +1,142 @@
+"""A model's files, in a folder or on the hub, and its safetensors weights."""
+
+import hashlib
+import os
+import re
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ..errors import CheckpointError
+from .settings import Settings
+
+Source = str | os.PathLike[str]
+Shapes = Mapping[str, tuple[int, ...]]
+Reader = Callable[[str], Tensor]
+"""Gives a checkpoint's tensor by name, on the model's device and in its dtype."""
+
+SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "model.safetensors.index.json",
+    "mask_embedding.pt",  # Never opened: it marks a kind of drafter that must be refused.
+    "LICENSE",
+)
+_FLOATS = ("BF16", "F16", "F32", "F64")
+
+
+class ModelFiles:
+    """From the hub, the weights are fetched only when they are first needed, so a bad config fails at once."""
+
+    def __init__(self, source: Source, *, prefix: str = "") -> None:
+        """`prefix` is dropped from the tensor names that have it."""
+        self._prefix, self._hub_id = prefix, None
+        self.folder = Path(source).expanduser()
+        if not self.folder.is_dir():
+            if not isinstance(source, str) or self.folder.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
+                raise CheckpointError(f"{source} is neither a folder nor a hub id such as Qwen/Qwen3-8B")
+            self._hub_id = source
+            self.folder = _download(source, list(SMALL_FILES))
+        self.name = self._hub_id or self.folder.resolve().name
+        self.config = Settings.read(self.folder / "config.json")
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        index = Settings.read(self.folder / "model.safetensors.index.json", optional=True)
+        shards = index.section("weight_map", {})
+        names = sorted({shards.get(tensor, str) for tensor in shards.values}) or ["model.safetensors"]
+        for name in names:
+            if not re.fullmatch(r"[\w.-]+\.safetensors", name):
+                index.refuse("weight_map", f"names {name!r}, which is not a safetensors file beside it")
+        paths = [self.folder / name for name in names]
+        if self._hub_id and not all(path.is_file() for path in paths):
+            _download(self._hub_id, names, revision=self.folder.name)
+        for path in paths:
+            if not path.is_file():
+                raise CheckpointError(f"{path} is missing; only safetensors weights can be loaded")
+        return paths
+
+    @cached_property
+    def _stored(self) -> dict[str, tuple[Any, str]]:
+        """Each tensor's open file and its name there."""
+        stored = {}
+        for path in self.weight_files:
+            try:
+                file = safe_open(path, "pt")
+            except (SafetensorError, OSError) as error:
+                raise CheckpointError(f"{path} is damaged or incomplete: {error}") from error
+            for key in file.keys():  # noqa: SIM118
+                if key.removeprefix(self._prefix) in stored:
+                    raise CheckpointError(f"{path}: tensor {key} is stored twice")
+                stored[key.removeprefix(self._prefix)] = file, key
+        return stored
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored
+
+    def check(self, required: Shapes, optional: Shapes) -> None:
+        """Refuse a missing, unknown or misshapen tensor. Reads only the headers."""
+        problems = [f"unknown tensor {name}" for name in self._stored if name not in required and name not in optional]
+        missing = [f"missing tensor {name}" for name in required if name not in self]
+        problems = problems[:2] + missing + problems[2:]
+        for name, shape in {**required, **optional}.items():
+            if name in self:
+                header = self._slice(name)
+                if tuple(header.get_shape()) != shape:
+                    problems.append(f"tensor {name} has shape {header.get_shape()}, but the config implies {[*shape]}")
+                elif shape and header.get_dtype() not in _FLOATS:
+                    problems.append(f"tensor {name} is {header.get_dtype()}; quantised weights are not supported")
+        if problems:
+            more = f"; and {len(problems) - 4} more" if len(problems) > 4 else ""
+            raise CheckpointError(f"{self.folder}: {'; '.join(problems[:4])}{more}")
+
+    def tensor(self, name: str) -> Tensor:
+        file, key = self._stored[name]
+        return file.get_tensor(key)
+
+    def reader(self, device: torch.device, dtype: torch.dtype) -> Reader:
+        return lambda name: self.tensor(name).to(device, dtype)
+
+    def fingerprint(self) -> str:
+        """A digest of every tensor's name, shape and first row, which tells fine-tunes apart without reading them."""
+        digest = hashlib.sha256()
+        for name in sorted(self._stored):
+            header = self._slice(name)
+            digest.update(f"{name}{header.get_shape()}".encode())
+            if header.get_shape():
+                digest.update(header[:1].float().numpy().tobytes())
+        return digest.hexdigest()[:32]
+
+    def paths(self) -> list[Path]:
+        """Every file that loading needs."""
+        return [path for name in SMALL_FILES if (path := self.folder / name).is_file()] + self.weight_files
+
+    def _slice(self, name: str) -> Any:
+        file, key = self._stored[name]
+        return file.get_slice(key)
+
+
+def _download(hub_id: str, names: list[str], revision: str | None = None) -> Path:
+    """Progress shows only for the weights, which are fetched at the `revision` of the small files."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class Silent(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+
+    try:
+        bar = None if revision else Silent
+        return Path(snapshot_download(hub_id, allow_patterns=names, revision=revision, tqdm_class=bar))
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise CheckpointError(f"{hub_id} is not a folder, and could not be fetched from the hub: {reason}") from error

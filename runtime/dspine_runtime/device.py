@@ -1,0 +1,64 @@
+"""Choosing a device and a dtype, and how much cache fits there."""
+
+import os
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from .errors import check_choice
+
+DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
+OLDEST_GPU = (8, 0)
+GPU_SHARE = 0.9  # Of the memory that is free once the weights are loaded.
+HOST_SHARE = 0.5  # Of the machine's memory, for weights and cache. Pages are only touched as they are needed.
+
+
+def choose_device(name: str | torch.device) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, colon, index = str(name).partition(":")
+    if name not in ("cpu", torch.device("cpu")) and not (kind == "cuda" and (index.isdecimal() or not colon)):
+        raise ValueError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}")
+    if kind == "cpu":
+        return torch.device("cpu")
+    if int(index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device {name} was asked for, but PyTorch finds {torch.cuda.device_count()} GPUs")
+    device = torch.device("cuda", int(index) if index else torch.cuda.current_device())
+    if torch.cuda.get_device_capability(device) < OLDEST_GPU:
+        raise ValueError(f"device {device} is {architecture(device)}, and the kernels need sm_80; use device cpu")
+    return device
+
+
+def choose_dtype(name: str | torch.dtype, device: torch.device) -> torch.dtype:
+    name = dtype_name(name)
+    if name in ("float16", "half"):
+        raise ValueError("dtype float16 is not supported, since a drafter's activations overflow it; use bfloat16")
+    if check_choice("dtype", name, ("auto", *DTYPES)) == "auto":
+        return torch.bfloat16 if device.type == "cuda" else torch.float32
+    return DTYPES[name]
+
+
+def dtype_name(dtype: str | torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def architecture(device: torch.device) -> str | None:
+    return "sm_{}{}".format(*torch.cuda.get_device_capability(device)) if device.type == "cuda" else None
+
+
+def make_current(device: torch.device) -> torch.cuda.device:
+    """A context for Triton and TensorRT, which work on the current GPU."""
+    return torch.cuda.device(device if device.type == "cuda" else -1)
+
+
+def host_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def spare_bytes(device: torch.device, weights: Iterable[Tensor]) -> int:
+    """What the caches and the passes may use, once `weights` are loaded."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return int(GPU_SHARE * torch.cuda.mem_get_info(device)[0])
+    return int(HOST_SHARE * host_memory()) - sum(weight.numel() * weight.element_size() for weight in set(weights))

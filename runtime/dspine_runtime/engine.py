@@ -1,0 +1,90 @@
+"""The serving loop: schedule, launch, record. One thread drives it."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from .decoder import Decoder
+from .request import Request
+from .runner import Execution, Receipt, Runner
+from .scheduler import Scheduler, Seat
+
+
+class _Pass(NamedTuple):
+    seats: Sequence[Seat]
+    most_tokens: Sequence[int]  # For each seat.
+    receipt: Receipt
+    is_round: bool
+
+
+class Engine:
+    def __init__(
+        self,
+        decoder: Decoder,
+        nodes: int,
+        execution: Execution | None = None,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        """`nodes` is the size of each request's tree, the anchor included."""
+        execution = execution or Execution.on(decoder.state.device)
+        self.limits, self.decoder = decoder.limits, decoder
+        self.scheduler = Scheduler(decoder.limits, nodes)
+        with torch.inference_mode():
+            self.runner = Runner(decoder, nodes, execution)
+        self._nodes, self._trailing, self._clock = nodes, execution.trailing, clock
+        self._in_flight: deque[_Pass] = deque()
+
+    @property
+    def busy(self) -> bool:
+        return self.scheduler.busy
+
+    def add(self, request: Request) -> None:
+        """To cancel a request at any time, call its `end`."""
+        self.scheduler.waiting.append(request)
+
+    def requests(self) -> list[Request]:
+        return [*(seat.request for seat in self.scheduler.seats), *self.scheduler.waiting]
+
+    @torch.inference_mode()
+    def step(self) -> None:
+        """Launch at most one round and one prefill pass, so that a long prompt never stalls those who are decoding."""
+        scheduler = self.scheduler
+        scheduler.retire()
+        while not scheduler.reserve():
+            if self._in_flight:
+                self._record(len(self._in_flight))
+            else:
+                scheduler.preempt()
+        decoding, earlier = scheduler.decoding(), len(self._in_flight)
+        for seat in scheduler.admit():
+            self.runner.seat(seat)
+        self.runner.map_pages(scheduler.seats)
+
+        if decoding:
+            self._launch(_Pass(decoding, [self._nodes] * len(decoding), self.runner.round(decoding), is_round=True))
+        if chunks := scheduler.take_chunks():
+            seats, first_tokens = [chunk.seat for chunk in chunks], [int(chunk.is_last) for chunk in chunks]
+            self._launch(_Pass(seats, first_tokens, self.runner.prefill(chunks), is_round=False))
+        self._record(earlier)
+
+    def _launch(self, launched: _Pass) -> None:
+        for seat, tokens in zip(launched.seats, launched.most_tokens):
+            seat.in_flight += 1
+            seat.unconfirmed += tokens
+        self._in_flight.append(launched)
+        if not self._trailing:
+            self._record(1)
+
+    def _record(self, count: int) -> None:
+        """Wait for the oldest `count` passes, and commit their tokens on the host."""
+        for _ in range(count):
+            seats, most_tokens, receipt, is_round = self._in_flight.popleft()
+            gains, now = receipt(), self._clock()
+            for seat, tokens, gain in zip(seats, most_tokens, gains):
+                seat.in_flight -= 1
+                seat.unconfirmed -= tokens
+                seat.request.commit(gain, now, is_round=is_round)
+        self.scheduler.retire()

@@ -1,0 +1,42 @@
+"""The model whose answer is wanted."""
+
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dspine_plugins.attention import Layout
+from dspine_plugins.pointwise import add_norm, rms_norm
+
+from ..checkpoints.decoder import DecoderConfig
+from ..checkpoints.files import Reader
+from ..checkpoints.target import EMBEDDING
+from .layers import Rotary, read_layers
+from .linear import Linear, frozen
+
+
+class Target(nn.Module):
+    def __init__(self, config: DecoderConfig, read: Reader, head_name: str) -> None:
+        super().__init__()
+        self.config = config
+        self.embedding = frozen(read(EMBEDDING))
+        self.first_norm, self.layers = read_layers(config, read, "model.")
+        self.head = Linear(self.embedding if head_name == EMBEDDING else read(head_name))
+        self.rotary = Rotary(config.rope, self.embedding.device)
+
+    def forward(
+        self, tokens: Tensor, layout: Layout, pools: Sequence[Tensor], taps: Sequence[int]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Run packed rows, storing their keys and values.
+
+        Returns the input of `head`, and the residual stream as it leaves each layer in `taps`, all [rows, hidden].
+        """
+        rotation, stream = self.rotary(layout.positions), F.embedding(tokens, self.embedding)
+        x = rms_norm(stream, self.first_norm, eps=self.config.eps)
+        tapped: dict[int, Tensor] = {}
+        for index, (layer, pool) in enumerate(zip(self.layers, pools)):
+            x, stream = layer(x, stream, rotation, layout, pool)
+            x, stream = add_norm(x, layer.next_norm, stream, eps=self.config.eps)
+            if index in taps:
+                tapped[index] = stream
+        return x, [tapped[index] for index in taps]

@@ -1,0 +1,102 @@
+"""What a caller may ask of one request."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .errors import check_integer, check_number
+
+MAX_SAMPLES = 128
+MAX_LOGPROBS = 20
+MAX_STOPS, MAX_STOP_LENGTH = 64, 256
+GREEDY_BELOW = 1e-5
+
+_INTEGERS: dict[str, tuple[float, ...]] = {
+    "max_tokens": (1,),
+    "min_tokens": (0,),
+    "n": (1, MAX_SAMPLES),
+    "top_k": (0,),
+    "seed": (-(2**63), 2**64 - 1),
+    "logprobs": (0, MAX_LOGPROBS),
+}
+_NUMBERS: dict[str, tuple[float, float]] = {
+    "temperature": (0, 1000),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.001, 1000),
+    "presence_penalty": (-100, 100),
+    "frequency_penalty": (-100, 100),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """Greedy by default. None means unset. `docs/api.md` describes each field."""
+
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    n: int = 1
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, bounds in _INTEGERS.items():
+            if getattr(self, name) is not None or name == "n":
+                self._set(name, check_integer(name, getattr(self, name), *bounds))
+        for name, bounds in _NUMBERS.items():
+            if getattr(self, name) is not None:
+                self._set(name, check_number(name, getattr(self, name), *bounds))
+        if self.min_tokens and self.max_tokens and self.min_tokens > self.max_tokens:
+            raise ValueError(f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})")
+        if not isinstance(self.ignore_eos, bool):
+            raise ValueError(f"ignore_eos must be True or False, not {self.ignore_eos!r}")
+
+        # Collections are copied, so that the caller's later changes cannot reach a running request.
+        if self.stop is not None:
+            stops = _listed("stop", [self.stop] if isinstance(self.stop, str) else self.stop)
+            if len(stops) > MAX_STOPS or not all(isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in stops):
+                raise ValueError(f"stop must be at most {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters")
+            self._set("stop", stops)
+        if self.stop_token_ids is not None:
+            tokens = _listed("stop_token_ids", self.stop_token_ids)
+            self._set("stop_token_ids", tuple(check_integer("each of stop_token_ids", token, 0) for token in tokens))
+        if self.logit_bias is not None:
+            if not isinstance(self.logit_bias, Mapping):
+                raise ValueError("logit_bias must map token ids to numbers")
+            bias = {
+                check_integer("a logit_bias key", token, 0): check_number("a logit_bias value", value, -100, 100)
+                for token, value in self.logit_bias.items()
+            }
+            self._set("logit_bias", bias)
+
+    @property
+    def effective_temperature(self) -> float:
+        """0 for greedy decoding. A filter given without a temperature implies 1."""
+        implied = any(value is not None for value in (self.top_k, self.top_p, self.min_p))
+        temperature = float(implied) if self.temperature is None else self.temperature
+        return 0.0 if temperature < GREEDY_BELOW or self.top_k == 1 or self.top_p == 0 else temperature
+
+    @property
+    def adjusts_logits(self) -> bool:
+        penalised = self.presence_penalty or self.frequency_penalty or self.repetition_penalty not in (None, 1)
+        return bool(penalised or self.logit_bias or self.min_tokens)
+
+    def _set(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+
+
+def _listed(name: str, values: Any) -> tuple[Any, ...]:
+    if not isinstance(values, list | tuple | set | frozenset | range):
+        raise ValueError(f"{name} must be a list, not {values!r:.60}")
+    return tuple(values)

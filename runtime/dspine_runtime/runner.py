@@ -1,0 +1,109 @@
+"""Turns the scheduler's integers into queued device work."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dspine_plugins.attention import Layout
+from dspine_plugins.packing import SPARE_SLOT
+
+from .decoder import Decoder, RoundShape, Rows
+from .graphs import RoundGraphs
+from .report import ReportFormat
+from .request import Gain
+from .scheduler import Chunk, Seat
+from .state import Sampler, upload
+from .streams import CudaStream, InlineStream, Mailboxes, Stream
+
+MAX_IN_FLIGHT = 4  # A round and a prefill from each of two steps.
+
+Receipt = Callable[[], list[Gain]]
+"""Waits for a pass, and gives what each of its requests gained."""
+
+
+@dataclass(frozen=True)
+class Execution:
+    """How work reaches the device. The CPU can run with a GPU's settings, though it gains nothing from them."""
+
+    compute: Stream
+    transfer: Stream
+    trailing: bool  # The host reads a step's results only after it has launched the next.
+    padded: bool  # Rounds have a few fixed shapes.
+
+    @classmethod
+    def on(cls, device: torch.device) -> "Execution":
+        if device.type == "cuda":
+            return cls(CudaStream(device), CudaStream(device), trailing=True, padded=True)
+        return cls(InlineStream(), InlineStream(), trailing=False, padded=False)
+
+
+class Runner:
+    def __init__(self, decoder: Decoder, nodes: int, execution: Execution) -> None:
+        self.decoder, self._nodes, self._compute = decoder, nodes, execution.compute
+        self._device = decoder.state.device
+        size = decoder.limits.max_batch_size * decoder.report_format(nodes, Sampler.FULL).width
+        self._mailboxes = Mailboxes(execution.compute, execution.transfer, self._device, MAX_IN_FLIGHT, size)
+        self.graphs: RoundGraphs | None = None
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)  # The weights and the state were written on another stream.
+            self._compute.submit(self._warm_up_prefill)
+        if execution.padded:
+            self._compute.submit(lambda: setattr(self, "graphs", RoundGraphs(decoder, nodes)))
+        self._compute.record().synchronize()
+
+    def seat(self, seat: Seat) -> None:
+        self._compute.submit(partial(self.decoder.state.seat, seat.slot, seat.request, seat.known))
+
+    def map_pages(self, seats: Sequence[Seat]) -> None:
+        entries = [(s.slot, index, s.pages[index]) for s in seats for index in range(s.mapped, len(s.pages))]
+        for seat in seats:
+            seat.mapped = len(seat.pages)
+        if entries:
+            self._compute.submit(partial(self.decoder.state.map_pages, entries))
+
+    def round(self, seats: Sequence[Seat]) -> Receipt:
+        slots, shape = [seat.slot for seat in seats], RoundShape(len(seats), self._nodes, _sampler(seats))
+
+        def run() -> Tensor:
+            return self.graphs.run(slots, shape) if self.graphs else self.decoder.round(upload(slots, self._device), shape)
+
+        return self._send(run, len(seats), self.decoder.report_format(shape.nodes, shape.sampler))
+
+    def prefill(self, chunks: Sequence[Chunk]) -> Receipt:
+        sampler = _sampler([chunk.seat for chunk in chunks])
+        requests = np.array([(chunk.seat.slot, chunk.start, chunk.end, chunk.is_last) for chunk in chunks])
+        return self._send(partial(self._prefill, requests, sampler), len(chunks), self.decoder.report_format(1, sampler))
+
+    def _prefill(self, requests: np.ndarray, sampler: Sampler) -> Tensor:
+        state, page_size, put = self.decoder.state, self.decoder.limits.page_size, partial(upload, device=self._device)
+        slots, starts, ends, completes = requests.T
+        sizes, index = ends - starts, np.arange(len(requests))
+        bounds = np.stack((sizes.cumsum() - sizes, sizes.cumsum()), 1)
+        positions = np.concatenate([np.arange(start, end) for start, end in zip(starts, ends)])
+        spans = np.stack((positions, ends.repeat(sizes)), 1)  # A chain: each row is entered before all that follow.
+
+        seats, owners, places = put(slots), put(slots.repeat(sizes)), put(positions)
+        cells = state.page_table[owners, places // page_size] * page_size + places % page_size
+        layout = Layout(state.page_table[seats], put(starts), put(bounds), places, put(spans), prefill=True, cells=cells)
+        roots = put(index)
+        last = Rows(roots, roots, put(ends - 1), seats, put(np.stack((index, index + completes), 1)), seats)
+        return self.decoder.prefill(state.tokens[owners, places], layout, last, sampler)
+
+    def _warm_up_prefill(self) -> None:
+        """Compile prefill's kernels, and take its memory, on the spare slot. All of its pages are the spare page."""
+        size = min(self.decoder.limits.max_num_tokens, self.decoder.limits.capacity)
+        for halvings in range(max(size.bit_length(), len(Sampler))):
+            sampler = Sampler(halvings % len(Sampler))
+            self._prefill(np.array([(SPARE_SLOT, 0, max(size >> halvings, 1), False)]), sampler)
+
+    def _send(self, run: Callable[[], Tensor], requests: int, report: ReportFormat) -> Receipt:
+        receive = self._mailboxes.send(run, requests, report.width)
+        return lambda: [report.read(row) for row in receive()]
+
+
+def _sampler(seats: Sequence[Seat]) -> Sampler:
+    return max(Sampler.needed_by(seat.request.params) for seat in seats)

@@ -1,0 +1,120 @@
+"""Who runs next, in which slot, on which pages. It handles integers only.
+
+A page number names that page in both the target's pool and the drafter's. Slot 0 and page 0 are kept for padding.
+"""
+
+import heapq
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .limits import Limits
+from .request import Request
+
+
+@dataclass(eq=False)
+class Seat:
+    """A request's hold on a slot and its pages, from admission until it ends or is preempted."""
+
+    request: Request
+    slot: int
+    known: list[int]  # The tokens to prefill: the prompt, and after a preemption the output so far.
+    pages: list[int] = field(default_factory=list)
+    mapped: int = 0  # Pages that the device's page table has.
+    prefilled: int = 0  # Tokens whose prefill has been launched.
+    in_flight: int = 0  # Launched passes that name this seat and have not been recorded.
+    unconfirmed: int = 0  # The most tokens that those passes can emit.
+
+
+class Chunk(NamedTuple):
+    seat: Seat
+    start: int
+    end: int
+
+    @property
+    def is_last(self) -> bool:
+        return self.end == len(self.seat.known)
+
+
+class Scheduler:
+    """First come, first served. When pages run out, the newest request gives its own back and starts over later."""
+
+    def __init__(self, limits: Limits, nodes: int) -> None:
+        """`nodes` is the most rows that one request can have in a round."""
+        self.limits, self._nodes = limits, nodes
+        self.waiting: deque[Request] = deque()
+        self.seats: list[Seat] = []
+        self.free_slots = list(range(1, limits.max_batch_size + 1))
+        self.free_pages = list(range(1, limits.pages + 1))  # A heap: low pages first, so few are ever touched.
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.waiting or self.seats)
+
+    def decoding(self) -> list[Seat]:
+        """The seats that another round could advance."""
+        return [
+            seat
+            for seat in self.seats
+            if seat.prefilled == len(seat.known)
+            and not seat.request.finished
+            and len(seat.request.tokens) + min(seat.unconfirmed, 1) < seat.request.max_tokens
+        ]
+
+    def reserve(self) -> bool:
+        """Give each decoding seat the pages for one more round, however those in flight turn out. False if short."""
+        return all(self._grow(seat, self._pages_for(seat.request, seat.unconfirmed)) for seat in self.decoding())
+
+    def preempt(self) -> None:
+        """Nothing may be in flight."""
+        seat = self.seats[-1]
+        self._vacate(seat)
+        self.waiting.appendleft(seat.request)
+
+    def admit(self) -> list[Seat]:
+        admitted = []
+        while self.waiting and (self.free_slots or self.waiting[0].finished):
+            request = self.waiting[0]
+            if not request.finished:
+                pages = self._pages_for(request, 1)
+                if pages + len(self.seats) > len(self.free_pages):  # Leave the others a page each to grow into.
+                    break
+                seat = Seat(request, heapq.heappop(self.free_slots), [*request.prompt, *request.tokens])
+                self._grow(seat, pages)
+                self.seats.append(seat)
+                admitted.append(seat)
+            self.waiting.popleft()
+        return admitted
+
+    def take_chunks(self) -> list[Chunk]:
+        """The next prefill pass."""
+        chunks, budget = [], self.limits.max_num_tokens
+        for seat in self.seats:
+            size = min(len(seat.known) - seat.prefilled, budget)
+            if size and not seat.request.finished:
+                chunks.append(Chunk(seat, seat.prefilled, seat.prefilled + size))
+                seat.prefilled += size
+                budget -= size
+        return chunks
+
+    def retire(self) -> None:
+        """Free what finished requests hold, once no pass in flight names it."""
+        for seat in [seat for seat in self.seats if seat.request.finished and not seat.in_flight]:
+            self._vacate(seat)
+
+    def _pages_for(self, request: Request, unconfirmed: int) -> int:
+        cached = min(request.length + unconfirmed, len(request.prompt) + request.max_tokens) - 1
+        return -(-min(cached + self._nodes, self.limits.capacity) // self.limits.page_size)
+
+    def _grow(self, seat: Seat, pages: int) -> bool:
+        missing = pages - len(seat.pages)
+        if missing > len(self.free_pages):
+            return False
+        seat.pages += [heapq.heappop(self.free_pages) for _ in range(missing)]
+        return True
+
+    def _vacate(self, seat: Seat) -> None:
+        self.seats.remove(seat)
+        heapq.heappush(self.free_slots, seat.slot)
+        for page in seat.pages:
+            heapq.heappush(self.free_pages, page)

@@ -1,0 +1,81 @@
+"""Queues of device work, and the way that results return without holding up the next pass."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Event(Protocol):
+    def synchronize(self) -> None: ...
+
+
+class Stream(Protocol):
+    def submit(self, work: Callable[[], object]) -> None:
+        """Queue `work`, which may run later, so it must not read anything that the host goes on to change."""
+
+    def record(self) -> Event: ...
+
+    def wait(self, event: Any) -> None: ...
+
+
+class CudaStream:
+    def __init__(self, device: torch.device) -> None:
+        self.stream = torch.cuda.Stream(device)
+
+    def submit(self, work: Callable[[], object]) -> None:
+        with torch.cuda.stream(self.stream):
+            work()
+
+    def record(self) -> Event:
+        return self.stream.record_event()
+
+    def wait(self, event: Any) -> None:
+        self.stream.wait_event(event)
+
+
+class InlineStream:
+    """The CPU: work is done as it is submitted."""
+
+    def submit(self, work: Callable[[], object]) -> None:
+        work()
+
+    def record(self) -> Event:
+        return self
+
+    def wait(self, event: Any) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+
+class Mailboxes:
+    """A pass's report is staged on the compute stream, then copied to pinned memory on the transfer stream.
+
+    A mailbox is reused only after the host has emptied it, so the compute stream never has to wait for a copy.
+    """
+
+    def __init__(self, compute: Stream, transfer: Stream, device: torch.device, count: int, size: int) -> None:
+        self._compute, self._transfer = compute, transfer
+        staged = torch.zeros(count, size, dtype=torch.int32, device=device)
+        self._free = list(zip(staged, torch.zeros(count, size, dtype=torch.int32, pin_memory=staged.is_cuda)))
+
+    def send(self, run: Callable[[], Tensor], rows: int, width: int) -> Callable[[], np.ndarray]:
+        """Queue `run`. Returns a function, to be called once, that waits for its [rows, width] result."""
+        mailbox = self._free.pop()
+        staged, landed = (buffer[: rows * width].view(rows, width) for buffer in mailbox)
+        self._compute.submit(lambda: staged.copy_(run()[:rows]))
+        self._transfer.wait(self._compute.record())
+        self._transfer.submit(lambda: landed.copy_(staged, non_blocking=True))
+        arrived = self._transfer.record()
+
+        def receive() -> np.ndarray:
+            arrived.synchronize()
+            result = landed.numpy().copy()
+            self._free.append(mailbox)
+            return result
+
+        return receive

@@ -1,0 +1,71 @@
+"""The thread that drives an engine, and the only way in from other threads."""
+
+import logging
+import queue
+import threading
+from collections.abc import Callable, Sequence
+
+from .engine import Engine
+from .errors import GenerationError
+from .request import Request
+
+log = logging.getLogger(__name__)
+
+
+class Worker:
+    """If a step raises, the device's state is unknown: every request fails, and so does each later `submit`."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._lock = threading.Lock()  # Makes it certain that a submitted request is either refused or ended.
+        self._refusal: str | None = None
+        self._thread = threading.Thread(target=self._serve, name="dspine-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """The requests reach the engine together."""
+        with self._lock:
+            if self._refusal:
+                raise GenerationError(self._refusal)
+            self._inbox.put(lambda: [self._engine.add(request) for request in requests])
+
+    def abort(self, requests: Sequence[Request]) -> None:
+        self._inbox.put(lambda: [request.end("cancelled") for request in requests])
+
+    def close(self) -> None:
+        """Cancel what is unfinished, and wait for the device."""
+        self._refuse("this LLM is closed")
+        self._inbox.put(lambda: None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _refuse(self, reason: str) -> None:
+        with self._lock:
+            self._refusal = self._refusal or reason
+
+    def _serve(self) -> None:
+        engine = self._engine
+        try:
+            while not self._refusal:
+                if not engine.busy:
+                    self._inbox.get()()
+                self._empty_inbox()
+                engine.step()
+            self._empty_inbox()
+            for request in engine.requests():
+                request.end("cancelled")
+            while engine.busy:
+                engine.step()
+        except Exception as error:
+            log.debug("the engine failed", exc_info=True)
+            self._refuse(f"the engine failed with {type(error).__name__}: {error}")
+            self._empty_inbox()
+            for request in engine.requests():
+                request.end("error", self._refusal)
+        finally:
+            del self._engine  # Frees the weights and the caches, though results may still refer to this worker.
+
+    def _empty_inbox(self) -> None:
+        while not self._inbox.empty():
+            self._inbox.get()()
