@@ -1,6 +1,6 @@
 """The one acceptance rule: emit the target's own choice, and walk on while a child holds it."""
 
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -8,22 +8,26 @@ from torch import Tensor
 from .operator import operator
 from .sampling import NO_TOKEN
 
+N = TypeVar("N", int, Tensor)
+
 MAX_NODES = 128
 """The largest tree, its root included."""
 
 
-class Tally(NamedTuple):
-    """One row of `accept`'s tally."""
+class Tally(NamedTuple, Generic[N]):
+    """One row of `accept`'s tally, or its columns."""
 
-    emitted: int  # Tokens that the request gains.
-    accepted: int  # How many of them were drafts.
-    drafted: int
-    remaining: int  # Tokens that the request may still emit; 0 once it has stopped.
-    failed: int  # 1 if the target could choose no token.
+    emitted: N  # Tokens that the request gains.
+    accepted: N  # How many of them were drafts.
+    drafted: N
+    remaining: N  # Tokens that the request may still emit; 0 once it has stopped.
+    failed: N  # 1 if the target could choose no token.
 
 
 @operator(
-    shapes=lambda picks, tokens, parents, bounds, *_, steps: [(bounds[0], n) for n in (steps, steps, len(Tally._fields))],
+    shapes=lambda picks, tokens, parents, bounds, *_, steps: [
+        (bounds[0], n) for n in (steps, steps, len(Tally._fields))
+    ],
     dtypes=(torch.int32,) * 3,
     kernel="accept",
 )

@@ -57,7 +57,9 @@ class Operator(Generic[P, R]):
         self.attributes: dict[str, type] = {p.name: p.annotation for p in parameters if p.kind is p.KEYWORD_ONLY}
 
         schema = torch.library.infer_schema(reference, mutates_args=mutates)
-        definition = torch.library.custom_op(f"{NAMESPACE}::{self.name}", self._run, mutates_args=mutates, schema=schema)
+        definition = torch.library.custom_op(
+            f"{NAMESPACE}::{self.name}", self._run, mutates_args=mutates, schema=schema
+        )
         definition.register_fake(lambda *inputs, **attributes: _unwrap(self._allocate(inputs, attributes)))
         self.node = getattr(getattr(torch.ops, NAMESPACE), self.name).default
         OPERATORS[self.name] = self

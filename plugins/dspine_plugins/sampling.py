@@ -66,7 +66,9 @@ def adjust_logits(
 
 
 @operator(shapes=lambda logits, *_, greedy: [logits[:1]], dtypes=(torch.int32,), kernel="sample")
-def sample(logits: Tensor, positions: Tensor, owners: Tensor, controls: Tensor, keys: Tensor, *, greedy: bool) -> Tensor:
+def sample(
+    logits: Tensor, positions: Tensor, owners: Tensor, controls: Tensor, keys: Tensor, *, greedy: bool
+) -> Tensor:
     """Choose argmax(logits / temperature + noise) among the tokens that pass top-k, then top-p, then min-p.
 
     Ties go to the lower id, and tokens with equal logits pass or fail a filter together.
@@ -98,6 +100,10 @@ def _draw(logits: Tensor, top: Tensor, noise: Tensor, controls: Controls) -> Ten
         allowed = controls.top_p * float((weights * (logits >= floor)).sum())
     while True:
         likelier = logits > logits[pick]
-        if likelier.sum() < controls.top_k and (weights * likelier).sum() <= allowed and weights[pick] >= controls.min_p:
+        if (
+            likelier.sum() < controls.top_k
+            and (weights * likelier).sum() <= allowed
+            and weights[pick] >= controls.min_p
+        ):
             return pick
         pick = scores.where(likelier, -torch.inf).argmax()

@@ -18,7 +18,7 @@ LIMITS = ("max_batch_size", "max_seq_len", "max_num_tokens")
 
 @dataclass(frozen=True)
 class Model:
-    name: str
+    name: str  # The hub id or the folder that it was copied from.
     fingerprint: str
 
 
@@ -61,16 +61,19 @@ class Manifest:
     def read(cls, folder: Path) -> "Manifest":
         manifest = Settings.read(folder / MANIFEST)
         if (found := manifest.get("format", int)) != FORMAT:
-            raise BundleError(f"{folder} has bundle format {found}, and this release reads {FORMAT}; upgrade dspine-trt")
+            raise BundleError(
+                f"{folder} has bundle format {found}, and this release reads {FORMAT}; upgrade dspine-trt"
+            )
         models = (manifest.section(key) for key in ("target", "draft"))
         target, draft = (Model(model.get("name", str), model.get("fingerprint", str)) for model in models)
         engines = None
         if "engines" in manifest:
             built = manifest.section("engines")
-            engines = Engines(
-                *(built.get(key, str) for key in ("library", "version", "plugins")),
-                *(built.get("architecture", str, None), built.get("dtype", str), built.positive("max_cache_tokens")),
+            library, version, plugins, dtype = (
+                built.get(key, str) for key in ("library", "version", "plugins", "dtype")
             )
+            architecture, cache = built.get("architecture", str, None), built.positive("max_cache_tokens")
+            engines = Engines(library, version, plugins, architecture, dtype, cache)
         listed, files = manifest.section("files"), {}
         for name in listed.values:
             if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:

@@ -97,7 +97,9 @@ class Decoder:
                 *(logits, rows.tokens, rows.parents, rows.positions, rows.owners),
                 *(state.controls, state.bias, state.counts, state.prompted, state.stops),
             )
-        picks = sample(logits, rows.positions, rows.owners, state.controls, state.keys, greedy=sampler is Sampler.GREEDY)
+        picks = sample(
+            logits, rows.positions, rows.owners, state.controls, state.keys, greedy=sampler is Sampler.GREEDY
+        )
         path, tokens, tally = accept(
             picks, rows.tokens, rows.parents, rows.bounds, rows.slots, state.remaining, state.stops, steps=report.steps
         )

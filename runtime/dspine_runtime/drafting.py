@@ -58,7 +58,7 @@ class BlockDrafter:
     ) -> None:
         self.taps: Sequence[int] = config.taps
         self.depth = config.block - 1
-        self.backend, self._embedding, self._tables, self._chain = backend, embedding, tables, chain
+        self.backend, self._embedding, self.tables, self._chain = backend, embedding, tables, chain
         self.pools = allocate_pools(config.decoder, limits, embedding)
         self._rotary = Rotary(config.decoder.rope, embedding.device)
         self._steps = torch.arange(config.block, dtype=torch.int32, device=embedding.device)
@@ -73,7 +73,7 @@ class BlockDrafter:
         tokens = torch.where(self._steps == 0, batch.anchors[:, None], self._mask_token)
         embeddings, rotation = F.embedding(tokens, self._embedding), self._rotary(batch.lengths[:, None] + self._steps)
         request = batch.anchors, batch.lengths, batch.page_table
-        return self.backend.block(embeddings, rotation, *request, *self._tables, *self.pools.unbind())
+        return self.backend.block(embeddings, rotation, *request, *self.tables, *self.pools.unbind())
 
     def propose(self, state: SlotState, batch: Batch, nodes: int, sampler: Sampler) -> Tree:
         candidates, transitions = self.draft(batch)

@@ -28,7 +28,9 @@ class RoundGraphs:
         self._memory = torch.cuda.graph_pool_handle() if self._device.type == "cuda" else None
         # Largest first, so that the others fit in the memory that it leaves.
         shapes = [RoundShape(size, nodes, sampler) for size in reversed(self._buckets) for sampler in reversed(Sampler)]
-        self._replays = {shape: self._capture(partial(decoder.round, self.slots[: shape.requests], shape)) for shape in shapes}
+        self._replays = {
+            shape: self._capture(partial(decoder.round, self.slots[: shape.requests], shape)) for shape in shapes
+        }
 
     def run(self, slots: Sequence[int], shape: RoundShape) -> Tensor:
         """The report is padded, and is valid until the next call."""

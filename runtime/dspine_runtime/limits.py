@@ -36,7 +36,9 @@ class Limits:
 def check_limits(max_positions: int, **given: int | None) -> dict[str, int]:
     """The limits that were given, validated against a model that holds `max_positions` tokens."""
     bounds = {"max_batch_size": (1, MAX_BATCH_SIZE), "max_seq_len": (2, max_positions), "kv_cache_tokens": (PAGE_SIZE,)}
-    return {name: check_integer(name, value, *bounds.get(name, ())) for name, value in given.items() if value is not None}
+    return {
+        name: check_integer(name, value, *bounds.get(name, ())) for name, value in given.items() if value is not None
+    }
 
 
 def default_limits(max_positions: int) -> dict[str, int]:

@@ -48,7 +48,10 @@ class Checkpoints:
         bundle.check_files(TARGET, DRAFT, checksums=False)
         target = TargetCheckpoint(bundle.folder / TARGET)
         own = DSpineCheckpoint(bundle.folder / DRAFT, target.config)
-        for name, built, files in (("target", bundle.manifest.target, target.files), ("draft", bundle.manifest.draft, own.files)):
+        for name, built, files in (
+            ("target", bundle.manifest.target, target.files),
+            ("draft", bundle.manifest.draft, own.files),
+        ):
             if (found := files.fingerprint()) != built.fingerprint:
                 bundle.refuse_damaged(f"{name} fingerprint", built.fingerprint, found)
         return cls(target, own, bundle)
@@ -145,7 +148,7 @@ def _settle_limits(given: dict[str, int], max_positions: int, bundle: Bundle | N
 def _fit(
     sizes: dict[str, int], models: list[DecoderConfig], weights: list[Tensor], nodes: int, bundle: Bundle | None
 ) -> Limits:
-    """Size the cache: as asked, or else what fits beside the weights and the passes, up to what a full batch can use."""
+    """Size the cache: as asked, or else what fits beside weights and passes, up to what a full batch can use."""
     device, itemsize = weights[0].device, weights[0].element_size()
     token_bytes = itemsize * sum(model.layers * math.prod(model.cell_shape) for model in models)
     spare = spare_bytes(device, weights)
@@ -160,7 +163,9 @@ def _fit(
     if tokens > fits:
         raise ValueError(f"kv_cache_tokens is {asked}, but only {fits} fit on {device}")
     if tokens < PAGE_SIZE:
-        raise ValueError(f"the weights leave no room for a cache on {device}; lower max_batch_size or set kv_cache_tokens")
+        raise ValueError(
+            f"the weights leave no room for a cache on {device}; lower max_batch_size or set kv_cache_tokens"
+        )
     return Limits(**sizes | {"kv_cache_tokens": tokens})
 
 

@@ -62,7 +62,7 @@ class Request:
         capacity: int,
         decode: Callable[[Sequence[int]], str],
     ) -> None:
-        """`index` tells the samples of one prompt apart. `capacity` is the longest sequence that the engine can hold."""
+        """`index` tells the samples of one prompt apart. `capacity` is the engine's longest sequence."""
         self.prompt, self.params, self.index = prompt, params, index
         self.stop_tokens = frozenset((*(params.stop_token_ids or ()), *(() if params.ignore_eos else end_tokens)))
         self.max_tokens = min(params.max_tokens or capacity, capacity - len(prompt))

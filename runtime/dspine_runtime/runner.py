@@ -69,40 +69,48 @@ class Runner:
         slots, shape = [seat.slot for seat in seats], RoundShape(len(seats), self._nodes, _sampler(seats))
 
         def run() -> Tensor:
-            return self.graphs.run(slots, shape) if self.graphs else self.decoder.round(upload(slots, self._device), shape)
+            return (
+                self.graphs.run(slots, shape) if self.graphs else self.decoder.round(upload(slots, self._device), shape)
+            )
 
         return self._send(run, len(seats), self.decoder.report_format(shape.nodes, shape.sampler))
 
     def prefill(self, chunks: Sequence[Chunk]) -> Receipt:
         sampler = _sampler([chunk.seat for chunk in chunks])
         requests = np.array([(chunk.seat.slot, chunk.start, chunk.end, chunk.is_last) for chunk in chunks])
-        return self._send(partial(self._prefill, requests, sampler), len(chunks), self.decoder.report_format(1, sampler))
-
-    def _prefill(self, requests: np.ndarray, sampler: Sampler) -> Tensor:
-        state, page_size, put = self.decoder.state, self.decoder.limits.page_size, partial(upload, device=self._device)
-        slots, starts, ends, completes = requests.T
-        sizes, index = ends - starts, np.arange(len(requests))
-        bounds = np.stack((sizes.cumsum() - sizes, sizes.cumsum()), 1)
-        positions = np.concatenate([np.arange(start, end) for start, end in zip(starts, ends)])
-        spans = np.stack((positions, ends.repeat(sizes)), 1)  # A chain: each row is entered before all that follow.
-
-        seats, owners, places = put(slots), put(slots.repeat(sizes)), put(positions)
-        cells = state.page_table[owners, places // page_size] * page_size + places % page_size
-        layout = Layout(state.page_table[seats], put(starts), put(bounds), places, put(spans), prefill=True, cells=cells)
-        roots = put(index)
-        last = Rows(roots, roots, put(ends - 1), seats, put(np.stack((index, index + completes), 1)), seats)
-        return self.decoder.prefill(state.tokens[owners, places], layout, last, sampler)
+        return self._send(
+            partial(prefill_chunks, self.decoder, requests, sampler),
+            len(chunks),
+            self.decoder.report_format(1, sampler),
+        )
 
     def _warm_up_prefill(self) -> None:
         """Compile prefill's kernels, and take its memory, on the spare slot. All of its pages are the spare page."""
         size = min(self.decoder.limits.max_num_tokens, self.decoder.limits.capacity)
         for halvings in range(max(size.bit_length(), len(Sampler))):
             sampler = Sampler(halvings % len(Sampler))
-            self._prefill(np.array([(SPARE_SLOT, 0, max(size >> halvings, 1), False)]), sampler)
+            prefill_chunks(self.decoder, np.array([(SPARE_SLOT, 0, max(size >> halvings, 1), False)]), sampler)
 
     def _send(self, run: Callable[[], Tensor], requests: int, report: ReportFormat) -> Receipt:
         receive = self._mailboxes.send(run, requests, report.width)
         return lambda: [report.read(row) for row in receive()]
+
+
+def prefill_chunks(decoder: Decoder, requests: np.ndarray, sampler: Sampler) -> Tensor:
+    """Each row of `requests` is a slot, its chunk's start and end, and whether that completes its prompt."""
+    state, page_size, put = decoder.state, decoder.limits.page_size, partial(upload, device=decoder.state.device)
+    slots, starts, ends, completes = requests.T
+    sizes, index = ends - starts, np.arange(len(requests))
+    bounds = np.stack((sizes.cumsum() - sizes, sizes.cumsum()), 1)
+    positions = np.concatenate([np.arange(start, end) for start, end in zip(starts, ends)])
+    spans = np.stack((positions, ends.repeat(sizes)), 1)  # A chain: each row is entered before all that follow.
+
+    seats, owners, places = put(slots), put(slots.repeat(sizes)), put(positions)
+    cells = state.page_table[owners, places // page_size] * page_size + places % page_size
+    layout = Layout(state.page_table[seats], put(starts), put(bounds), places, put(spans), prefill=True, cells=cells)
+    roots = put(index)
+    last = Rows(roots, roots, put(ends - 1), seats, put(np.stack((index, index + completes), 1)), seats)
+    return decoder.prefill(state.tokens[owners, places], layout, last, sampler)
 
 
 def _sampler(seats: Sequence[Seat]) -> Sampler:

@@ -43,7 +43,7 @@ class Batch(NamedTuple):
 def upload(values: ArrayLike, device: torch.device, dtype: type = np.int32) -> Tensor:
     """Copy to the device without waiting for the work queued there."""
     tensor = torch.from_numpy(np.array(values, dtype))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def allocate_pools(config: DecoderConfig, limits: Limits, like: Tensor) -> Tensor:

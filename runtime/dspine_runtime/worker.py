@@ -17,7 +17,7 @@ class Worker:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[tuple[Callable[[Request], None], Sequence[Request]]] = queue.SimpleQueue()
         self._lock = threading.Lock()  # Makes it certain that a submitted request is either refused or ended.
         self._refusal: str | None = None
         self._thread = threading.Thread(target=self._serve, name="dspine-engine", daemon=True)
@@ -28,15 +28,15 @@ class Worker:
         with self._lock:
             if self._refusal:
                 raise GenerationError(self._refusal)
-            self._inbox.put(lambda: [self._engine.add(request) for request in requests])
+            self._inbox.put((self._engine.add, requests))
 
     def abort(self, requests: Sequence[Request]) -> None:
-        self._inbox.put(lambda: [request.end("cancelled") for request in requests])
+        self._inbox.put((_cancel, requests))
 
     def close(self) -> None:
         """Cancel what is unfinished, and wait for the device."""
         self._refuse("this LLM is closed")
-        self._inbox.put(lambda: None)
+        self.abort(())  # Wakes the thread.
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
@@ -48,13 +48,11 @@ class Worker:
         engine = self._engine
         try:
             while not self._refusal:
-                if not engine.busy:
-                    self._inbox.get()()
-                self._empty_inbox()
+                self._empty_inbox(wait=not engine.busy)
                 engine.step()
             self._empty_inbox()
             for request in engine.requests():
-                request.end("cancelled")
+                _cancel(request)
             while engine.busy:
                 engine.step()
         except Exception as error:
@@ -66,6 +64,12 @@ class Worker:
         finally:
             del self._engine  # Frees the weights and the caches, though results may still refer to this worker.
 
-    def _empty_inbox(self) -> None:
-        while not self._inbox.empty():
-            self._inbox.get()()
+    def _empty_inbox(self, *, wait: bool = False) -> None:
+        while wait or not self._inbox.empty():
+            (action, requests), wait = self._inbox.get(), False
+            for request in requests:
+                action(request)
+
+
+def _cancel(request: Request) -> None:
+    request.end("cancelled")

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .common import INF, dot, load_tile, store_tile, tile
+from .common import INF, dot, load_tile, on_hopper, store_tile, tile
 
 PROGRAMS = 256  # Split until about this many run: two for each multiprocessor of a large GPU.
 MAX_SPLITS = 32
@@ -97,8 +97,9 @@ def _attend(
     stop = tl.minimum(end, start + TILE_Q) if PREFILL else end
     stop = tl.where((split == SPLITS - 1) & (request < requests), stop, first)
     enter = tl.load(spans + 2 * row, mask=live, other=0)[:, None]
-    for at in range(first, stop, TILE_K):
-        key = at + tl.arange(0, TILE_K)
+    TILE_OWN: tl.constexpr = TILE_K if PREFILL else 16  # The guard against NaN takes registers.
+    for at in range(first, stop, TILE_OWN):
+        key = at + tl.arange(0, TILE_OWN)
         k = load_tile(qkv, key * ROW + HEADS + kv_head, key < stop, column, DIM, DIM)
         v = load_tile(qkv, key * ROW + HEADS + KV_HEADS + kv_head, key < stop, column, DIM, DIM)
         key_enter = tl.load(spans + 2 * key, mask=key < stop, other=0)[None, :]
@@ -124,7 +125,8 @@ def _attend(
 
 @triton.jit
 def _merge(
-    parts: tl.tensor, log_masses: tl.tensor, out: tl.tensor, DIM: tl.constexpr, SPLITS: tl.constexpr, TILE_D: tl.constexpr
+    parts: tl.tensor, log_masses: tl.tensor, out: tl.tensor,
+    DIM: tl.constexpr, SPLITS: tl.constexpr, TILE_D: tl.constexpr
 ) -> None:  # fmt: skip
     index, column = tl.program_id(0) * SPLITS + tl.arange(0, SPLITS), tl.arange(0, TILE_D)
     log_mass = tl.load(log_masses + index)
@@ -152,11 +154,12 @@ def launch(
         busy = kv_heads * max(requests, triton.cdiv(rows * group, lanes))
         splits = min(MAX_SPLITS, triton.next_power_of_2(PROGRAMS // busy + 1) // 2) or 1
     lanes = max(lanes, tile(group))
+    keys = (64 if lanes <= 32 or on_hopper() else 32) if narrow else 16
     _attend[rows // (lanes // group) + requests + 1, kv_heads, splits](
         *inputs, *outputs, *workspace, requests, rows, page_table.shape[1],
         kv_heads, group, dim, page_size, window, prefill, splits,
-        max(64, tile(requests + 1)), lanes, 64 if narrow else 16, tile(dim),
-        num_warps=8 if lanes > 32 else 4, num_stages=2,
+        max(64, tile(requests + 1)), lanes, keys, tile(dim),
+        num_warps=8 if lanes > 64 else 4, num_stages=2,
     )  # fmt: skip
     if splits > 1:
         _merge[(rows * heads,)](*workspace, *outputs, dim, splits, tile(dim))

@@ -19,6 +19,11 @@ def tile(size: int, most: int = 1 << 30) -> int:
     return max(16, min(most, triton.next_power_of_2(size)))
 
 
+def on_hopper() -> bool:
+    """Its matrix units read their operands from shared memory, which leaves registers for larger tiles."""
+    return not _INTERPRETED and triton.runtime.driver.active.get_current_target().arch == 90
+
+
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """total + a @ b, with float32 operands multiplied at full precision."""

@@ -104,8 +104,7 @@ def launch(
     scales, codes, messages = workspace
     (requests, block, hidden), code, rank = x.shape, len(read), len(bias)
     rows = requests * block
-    height, width = 16 if rows <= 64 else 32, 16 if rows <= 64 else 32
-    depth = (256 if rows <= 64 else 128) // x.element_size()
+    height, width, depth = 16, 16 if rows <= 64 else 64, (256 if rows <= 64 else 128) // x.element_size()
     tiles = triton.cdiv(rows, height)
     _read[tiles, triton.cdiv(code, width)](
         x, residual, read, before, scales, codes, rows, eps, hidden, code, height, width, tile(hidden, 2 * depth)

@@ -134,4 +134,5 @@ def launch(inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Seque
     rows, vocabulary = inputs[0].shape
     chunks = triton.cdiv(vocabulary, CHUNK)
     _summarise[rows, chunks](*inputs, *workspace, vocabulary, CHUNK, greedy)
-    _choose[(rows,)](*inputs, *workspace, *outputs, vocabulary, CHUNK, chunks, tile(chunks), greedy, num_warps=8)
+    sizes = vocabulary, CHUNK, chunks, tile(chunks)
+    _choose[(rows,)](*inputs, *workspace, *outputs, *sizes, greedy, num_warps=8, maxnreg=128)

@@ -19,7 +19,9 @@ def _message(
 ) -> tl.tensor:  # fmt: skip
     sender_gate = load_tile(senders, previous, live, column, RANK, 2 * RANK).to(tl.float32)
     value = load_tile(senders + RANK, previous, live, column, RANK, 2 * RANK).to(tl.float32)
-    return tl.sigmoid(sender_gate + (load_vector(gate, column, RANK) + load_vector(bias, column, RANK))[None, :]) * value
+    return (
+        tl.sigmoid(sender_gate + (load_vector(gate, column, RANK) + load_vector(bias, column, RANK))[None, :]) * value
+    )
 
 
 @triton.jit
@@ -89,11 +91,11 @@ def scratch(inputs: Sequence[Tensor], *, norm_eps: float) -> list[tuple[int, tor
     return [(senders * candidates.shape[2], torch.float32), (senders, torch.float32)]
 
 
-def launch(inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Sequence[Tensor], *, norm_eps: float) -> None:
+def launch(
+    inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Sequence[Tensor], *, norm_eps: float
+) -> None:
     (requests, block, hidden), rank, k = inputs[0].shape, inputs[1].shape[2], inputs[4].shape[2]
     tables = requests * (block - 1)
-    _partial_sums[tables, PARTS](
-        *inputs, *workspace, block, hidden, rank, k, PARTS,
-        tile(k), tile(hidden), tile(hidden // PARTS, 4096 // tile(k)), tile(rank // PARTS, 128 // inputs[0].element_size()),
-    )  # fmt: skip
+    tiles = tile(hidden // PARTS, 4096 // tile(k)), tile(rank // PARTS, 128 // inputs[0].element_size())
+    _partial_sums[tables, PARTS](*inputs, *workspace, block, hidden, rank, k, PARTS, tile(k), tile(hidden), *tiles)
     _normalise[(tables,)](*workspace, *outputs, norm_eps, k, PARTS)

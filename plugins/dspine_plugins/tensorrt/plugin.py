@@ -57,7 +57,7 @@ def _plugin_class(trt: Any) -> type:
     class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime):
         def __init__(self, operator: Operator[..., Any], attributes: dict[str, Any]) -> None:
             for base in Plugin.__bases__:
-                base.__init__(self)  # type: ignore[misc]
+                base.__init__(self)
             self.plugin_name, self.plugin_version, self.plugin_namespace = operator.plugin, PLUGIN_VERSION, NAMESPACE
             self.num_outputs = len(operator.dtypes)
             self.operator, self.attributes = operator, attributes
@@ -79,7 +79,9 @@ def _plugin_class(trt: Any) -> type:
             return [getattr(trt.DataType, _DTYPE_NAMES[kind]) if kind else types[0] for kind in self.operator.dtypes]
 
         def get_output_shapes(self, inputs: Sequence[Any], shape_inputs: Sequence[Any], builder: Any) -> list[Any]:
-            known = [tuple(size.get_constant_value() if size.is_constant() else size for size in _sizes(x)) for x in inputs]
+            known = [
+                tuple(size.get_constant_value() if size.is_constant() else size for size in _sizes(x)) for x in inputs
+            ]
             outputs = []
             for shape in self.operator.shapes(*known, **self.attributes):
                 outputs.append(trt.DimsExprs(len(shape)))
@@ -126,7 +128,9 @@ def _plugin_class(trt: Any) -> type:
                 scratch.append(tensor_at(workspace, (size,), dtype, device))
                 workspace += _aligned(size, dtype)
             with torch.cuda.stream(torch.cuda.ExternalStream(stream)) if on_gpu else contextlib.nullcontext():
-                self.operator.kernel.launch(inputs, wrap(output_descriptions, output_addresses), scratch, **self.attributes)
+                self.operator.kernel.launch(
+                    inputs, wrap(output_descriptions, output_addresses), scratch, **self.attributes
+                )
 
     return Plugin
 
@@ -134,7 +138,7 @@ def _plugin_class(trt: Any) -> type:
 def tensor_at(address: int, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """A view of memory that someone else owns."""
     storage = torch._C._construct_storage_from_data_pointer(address, device, math.prod(shape) * dtype.itemsize)
-    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape)
+    return torch.empty(0, dtype=dtype, device=device).set_(storage).view(shape)
 
 
 def _aligned(size: int, dtype: torch.dtype) -> int:

@@ -69,7 +69,9 @@ def reason_for_torch(name: str, bundle: Bundle | None, device: torch.device) -> 
     return "the engines need a GPU" if name == "auto" and architecture(device) is None else None
 
 
-def choose_backend(name: str, bundle: Bundle | None, draft: DSpineCheckpoint, embedding: Tensor, tables: Tables) -> Choice:
+def choose_backend(
+    name: str, bundle: Bundle | None, draft: DSpineCheckpoint, embedding: Tensor, tables: Tables
+) -> Choice:
     device, reason = embedding.device, reason_for_torch(name, bundle, embedding.device)
     if reason is None and bundle:
         try:

@@ -61,7 +61,9 @@ def check_parity(
     sender_lanes[:, 0], sender_shared[:, 0] = 0, True
     aligned = transitions.take_along_dim(sender_lanes[..., None], 2).take_along_dim(lanes[:, :, None], 3)
     pairs = sender_shared[..., None] & shared[:, :, None]
-    parity = Parity(_error(kv, right_kv), _error(aligned[pairs], right_transitions[pairs]), float(shared.float().mean()))
+    parity = Parity(
+        _error(kv, right_kv), _error(aligned[pairs], right_transitions[pairs]), float(shared.float().mean())
+    )
 
     tolerance = _TOLERANCE[embedding.dtype]
     close = parity.context_error <= tolerance and parity.transition_error <= tolerance

@@ -35,7 +35,9 @@ class Plan:
         rows = largest[self._inputs[0]][0]  # Only the first axis of an output varies, and it is the first input's.
         largest |= {name: (rows, *tuple(self._engine.get_tensor_shape(name))[1:]) for name in self._outputs}
         self._buffers = {
-            name: torch.zeros(tuple(shape), dtype=library.torch_dtype(self._engine.get_tensor_dtype(name)), device=device)
+            name: torch.zeros(
+                tuple(shape), dtype=library.torch_dtype(self._engine.get_tensor_dtype(name)), device=device
+            )
             for name, shape in largest.items()
         }
         self._contexts: dict[tuple[Any, ...], tuple[Any, list[Tensor]]] = {}
@@ -67,7 +69,10 @@ class Plan:
             for name, shape in zip(self._inputs, shapes)
         ]
         for name, tensor in zip(self._inputs, (*buffers, *resident), strict=True):
-            if not (context.set_input_shape(name, tuple(tensor.shape)) and context.set_tensor_address(name, tensor.data_ptr())):
+            if not (
+                context.set_input_shape(name, tuple(tensor.shape))
+                and context.set_tensor_address(name, tensor.data_ptr())
+            ):
                 raise BuildError(f"an engine refused {name} of shape {[*tensor.shape]}: {self._library.take_errors()}")
         for name in self._outputs:
             context.set_tensor_address(name, self._buffers[name].data_ptr())

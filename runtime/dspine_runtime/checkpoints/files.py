@@ -46,7 +46,7 @@ class ModelFiles:
                 raise CheckpointError(f"{source} is neither a folder nor a hub id such as Qwen/Qwen3-8B")
             self._hub_id = source
             self.folder = _download(source, list(SMALL_FILES))
-        self.name = self._hub_id or self.folder.resolve().name
+        self.name = self._hub_id or str(self.folder.resolve())
         self.config = Settings.read(self.folder / "config.json")
 
     @cached_property

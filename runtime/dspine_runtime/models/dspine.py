@@ -14,7 +14,7 @@ from dspine_plugins.transition import top_k, transition_cache
 
 from ..checkpoints.dspine import BRIDGE, DSpineConfig
 from ..checkpoints.files import Reader
-from .layers import read_layers
+from .layers import Layers
 from .linear import Linear, frozen, linear
 
 
@@ -59,7 +59,7 @@ class BlockGraph(nn.Module):
     def __init__(self, config: DSpineConfig, read: Reader) -> None:
         super().__init__()
         self.config = config
-        self.first_norm, self.layers = read_layers(config.decoder, read, "")
+        self.layers = Layers(config.decoder, read, "")
         reads = [*read(f"{BRIDGE}early_read_weights"), read(f"{BRIDGE}read_weight")]
         writes = read(f"{BRIDGE}feature_write_weights")
         self.reads = nn.ParameterDict({str(index): frozen(reads[index].clone()) for index in config.writes})
@@ -105,7 +105,7 @@ class BlockGraph(nn.Module):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The final normed stream, and the last injection's stream before its write and its gate term."""
         norm_eps, shape = self.config.decoder.eps, embeddings.shape
-        x, stream = rms_norm(embeddings, self.first_norm, eps=norm_eps), embeddings
+        x, stream = rms_norm(embeddings, self.layers.first_norm, eps=norm_eps), embeddings
         for index, (layer, pool) in enumerate(zip(self.layers, pools)):
             x, stream = layer(x.flatten(0, 1), stream.flatten(0, 1), rotation.flatten(0, 1), layout, pool)
             x, stream = x.view(shape), stream.view(shape)
@@ -125,4 +125,6 @@ class BlockGraph(nn.Module):
         first = torch.arange(lengths.shape[0], dtype=torch.int32, device=lengths.device) * block
         positions = lengths[:, None] + step
         spans = torch.stack((positions, (lengths[:, None] + block).expand_as(positions)), -1)
-        return Layout(page_table, lengths, torch.stack((first, first + block), 1), positions.flatten(), spans.flatten(0, 1))
+        return Layout(
+            page_table, lengths, torch.stack((first, first + block), 1), positions.flatten(), spans.flatten(0, 1)
+        )

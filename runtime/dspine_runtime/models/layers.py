@@ -1,5 +1,8 @@
 """The decoder layer and rotary embedding that the target and the drafter share."""
 
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor, nn
 
@@ -47,7 +50,9 @@ class DecoderLayer(nn.Module):
         self.mlp_norm = frozen(read(f"{own}post_attention_layernorm.weight"))
         self.next_norm = frozen(read(f"{prefix}{following}.weight"))
 
-    def forward(self, x: Tensor, stream: Tensor, rotation: Tensor, layout: Layout, pool: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, x: Tensor, stream: Tensor, rotation: Tensor, layout: Layout, pool: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """Maps the normed stream and the stream, both [rows, hidden], to the MLP's output and the stream before it."""
         heads, dim, eps = self.config.heads, self.config.head_dim, self.config.eps
         qkv = self.qkv(x).view(x.shape[0], heads + 2 * self.config.kv_heads, dim)
@@ -60,7 +65,13 @@ class DecoderLayer(nn.Module):
         return self.down(swiglu(self.gate_up(x))), stream
 
 
-def read_layers(config: DecoderConfig, read: Reader, prefix: str) -> tuple[nn.Parameter, nn.ModuleList]:
-    """The first input norm, and the layers."""
-    layers = nn.ModuleList(DecoderLayer(config, read, prefix, index) for index in range(config.layers))
-    return frozen(read(f"{prefix}layers.0.input_layernorm.weight")), layers
+class Layers(nn.ModuleList):
+    """A model's layers, and the norm before the first."""
+
+    def __init__(self, config: DecoderConfig, read: Reader, prefix: str) -> None:
+        super().__init__(DecoderLayer(config, read, prefix, index) for index in range(config.layers))
+        self.first_norm = frozen(read(f"{prefix}layers.0.input_layernorm.weight"))
+
+    if TYPE_CHECKING:
+
+        def __iter__(self) -> Iterator[DecoderLayer]: ...

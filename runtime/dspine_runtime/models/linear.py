@@ -10,7 +10,7 @@ def frozen(tensor: Tensor) -> nn.Parameter:
 
 
 def pack(weight: Tensor) -> Tensor:
-    """The weight in the layout that `linear` reads fastest. On the CPU that is oneDNN's, which nothing else can read."""
+    """The weight in the layout that `linear` reads fastest. On the CPU that is oneDNN's own."""
     if not weight.is_cpu or not torch.backends.mkldnn.is_available():
         return weight
     if weight.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():

@@ -11,7 +11,7 @@ from dspine_plugins.pointwise import add_norm, rms_norm
 from ..checkpoints.decoder import DecoderConfig
 from ..checkpoints.files import Reader
 from ..checkpoints.target import EMBEDDING
-from .layers import Rotary, read_layers
+from .layers import Layers, Rotary
 from .linear import Linear, frozen
 
 
@@ -20,7 +20,7 @@ class Target(nn.Module):
         super().__init__()
         self.config = config
         self.embedding = frozen(read(EMBEDDING))
-        self.first_norm, self.layers = read_layers(config, read, "model.")
+        self.layers = Layers(config, read, "model.")
         self.head = Linear(self.embedding if head_name == EMBEDDING else read(head_name))
         self.rotary = Rotary(config.rope, self.embedding.device)
 
@@ -32,7 +32,7 @@ class Target(nn.Module):
         Returns the input of `head`, and the residual stream as it leaves each layer in `taps`, all [rows, hidden].
         """
         rotation, stream = self.rotary(layout.positions), F.embedding(tokens, self.embedding)
-        x = rms_norm(stream, self.first_norm, eps=self.config.eps)
+        x = rms_norm(stream, self.layers.first_norm, eps=self.config.eps)
         tapped: dict[int, Tensor] = {}
         for index, (layer, pool) in enumerate(zip(self.layers, pools)):
             x, stream = layer(x, stream, rotation, layout, pool)

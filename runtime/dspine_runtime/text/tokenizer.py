@@ -40,7 +40,7 @@ class Tokenizer:
             return self._control.sub(lambda match: f"{mark}{self._controls[match[0]]}{mark}", text)
 
         def restore(text: str) -> str:
-            return re.sub(f"{mark}(\\d+){mark}", lambda match: self._tokenizer.id_to_token(int(match[1])), text)
+            return re.sub(f"{mark}(\\d+){mark}", lambda match: str(self._tokenizer.id_to_token(int(match[1]))), text)
 
         rendered = self._template.render(messages, arguments, escape)
         self._check(restore(rendered), limit)
@@ -49,7 +49,9 @@ class Tokenizer:
         tokens = []
         for index, part in enumerate(self._control.split(rendered)):
             is_control = index % 2
-            tokens += [self._controls[part]] if is_control else self._literal.encode(restore(part), None, False, False).ids
+            tokens += (
+                [self._controls[part]] if is_control else self._literal.encode(restore(part), None, False, False).ids
+            )
         return tokens
 
     def decode(self, tokens: Sequence[int]) -> str:

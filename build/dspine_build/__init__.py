@@ -1,0 +1,1 @@
+"""`dspine-build`: export, engine compilation and the bundle."""

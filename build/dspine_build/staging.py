@@ -1,0 +1,75 @@
+"""Writing a bundle so that its folder is always either the whole old one or the whole new one."""
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from dspine_runtime.bundle import MANIFEST, Bundle, is_bundle
+from dspine_runtime.errors import BundleError
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def check_replaceable(output: Path) -> None:
+    """A build replaces the folder, so it must hold nothing that a build did not write."""
+    if not output.exists() or (output.is_dir() and not any(output.iterdir())):
+        return
+    if not is_bundle(output):
+        raise BundleError(f"output {output} exists and is not a bundle; name a new or empty folder")
+    known = {MANIFEST, *Bundle(output).manifest.files}
+    for path in output.rglob("*"):
+        if not path.is_dir() and path.relative_to(output).as_posix() not in known and path.name != ".DS_Store":
+            raise BundleError(f"{path} is not part of the bundle, and a build would delete it; move it first")
+
+
+@contextlib.contextmanager
+def staged(output: Path) -> Iterator[Path]:
+    """Gives an empty folder, which becomes `output` if the block succeeds. What a killed build left is cleared."""
+    output = output.resolve()
+    workshop = output.with_name(f".{output.name}.partial")
+    workshop.mkdir(parents=True, exist_ok=True)
+    with (workshop / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise BundleError(f"another dspine-build is writing {output}") from None
+        new, old = workshop / "new", workshop / "old"
+        try:
+            for leftover in (new, old):
+                shutil.rmtree(leftover, ignore_errors=True)
+            new.mkdir()
+            yield new
+            for path in (*new.rglob("*"), new):
+                _flush(path)
+            check_replaceable(output)
+            _replace(new, output, old)
+            _flush(output.parent)
+        finally:
+            shutil.rmtree(workshop, ignore_errors=True)
+
+
+def _replace(new: Path, output: Path, old: Path) -> None:
+    if not output.exists():
+        new.rename(output)
+        return
+    exchange = getattr(ctypes.CDLL(None), "renameat2", None)
+    if exchange and exchange(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(output), _RENAME_EXCHANGE) == 0:
+        return
+    output.rename(old)  # This file system cannot swap two folders in one step.
+    try:
+        new.rename(output)
+    except BaseException:
+        old.rename(output)
+        raise
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,21 @@
+"""Lossless speculative decoding with DSpine drafters. `LLM` is the way in."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from dspine_runtime.errors import GenerationError
+from dspine_runtime.params import SamplingParams
+
+if TYPE_CHECKING:
+    from .llm import LLM
+    from .outputs import CompletionOutput, RequestOutput
+
+__all__ = ["LLM", "CompletionOutput", "GenerationError", "RequestOutput", "SamplingParams"]
+_LAZY = {"LLM": ".llm", "CompletionOutput": ".outputs", "RequestOutput": ".outputs"}
+
+
+def __getattr__(name: str) -> Any:
+    """These need PyTorch, which `dspine --help` should not wait for."""
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name], __name__), name)

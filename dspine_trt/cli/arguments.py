@@ -1,0 +1,123 @@
+"""The command lines. An option has the name of the Python argument that it sets, and is validated there."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from dspine_runtime.limits import DEFAULT_BATCH_SIZE, DEFAULT_NUM_TOKENS
+
+from ..defaults import TARGET
+
+Options = dict[str, tuple[Callable[[str], Any], str]]
+
+_DTYPE: Options = {"dtype": (str, "bfloat16 or float32 (default: bfloat16 on a GPU, float32 on a CPU)")}
+LIMITS: Options = {
+    "max_batch_size": (int, f"requests that run together (default: {DEFAULT_BATCH_SIZE})"),
+    "max_seq_len": (int, "tokens in a prompt and its output (default: the model's limit)"),
+    "max_num_tokens": (int, f"prompt tokens in one prefill pass (default: {DEFAULT_NUM_TOKENS})"),
+}
+MODEL: Options = {
+    "model": (str, f"a bundle, a folder or a hub id (default: {TARGET})"),
+    "draft": (str, "a DSpine drafter's folder or hub id (default: the bundle's, or the packaged one)"),
+}
+ENGINE: Options = {
+    "device": (str, "cpu, cuda or cuda:N (default: a GPU if there is one)"),
+    **_DTYPE,
+    "backend": (str, "auto, tensorrt, torch-tensorrt or torch (default: auto)"),
+    "speculation": (str, "auto, off, chain or tree (default: auto)"),
+    "max_draft_tokens": (int, "drafts verified in a round"),
+    **LIMITS,
+    "kv_cache_tokens": (int, "tokens that the cache holds (default: what fits)"),
+}
+SAMPLING: Options = {
+    "max_tokens": (int, "stop after this many tokens"),
+    "min_tokens": (int, "do not stop before this many tokens"),
+    "temperature": (float, "0 is greedy"),
+    "top_k": (int, "sample among this many tokens"),
+    "top_p": (float, "sample among the likeliest tokens that hold this probability"),
+    "min_p": (float, "drop tokens less likely than this times the likeliest"),
+    "seed": (int, "make sampling repeatable"),
+    "repetition_penalty": (float, "above 1, discourages tokens in the prompt or the output"),
+    "presence_penalty": (float, "taken off the logit of each token in the output"),
+    "frequency_penalty": (float, "the same, for each time that it occurs"),
+}
+BUILD: Options = {
+    "backend": (str, "tensorrt, torch-tensorrt or torch (default: tensorrt if it is installed, or else torch)"),
+    **_DTYPE,
+    "arch": (
+        str,
+        "with TensorRT-RTX, the GPU to build for, such as sm_89 (default: this one, or any if there is none)",
+    ),
+    **LIMITS,
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+
+
+def given(arguments: argparse.Namespace, *groups: Options) -> dict[str, Any]:
+    """The options of `groups` that the user set."""
+    return {name: value for group in groups for name in group if (value := getattr(arguments, name, None)) is not None}
+
+
+def sampling_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return given(arguments, SAMPLING) | {"stop": arguments.stop, "ignore_eos": arguments.ignore_eos}
+
+
+def opening_messages(arguments: argparse.Namespace) -> list[dict[str, str]]:
+    return [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
+
+
+def dspine_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="dspine", description="Faster answers from an LLM, and the same ones.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+
+    generate = command("generate", "answer one prompt, greedily unless told otherwise")
+    generate.add_argument("prompt", help="a user's message; - reads it from standard input")
+    generate.add_argument("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
+    generate.add_argument("--n", type=int, help="samples to draw")
+    generate.add_argument("--logprobs", type=int, help="with --json, give logprobs and this many alternatives")
+    chat = command("chat", "hold a conversation, with the model's recommended sampling")
+    for talker in (generate, chat):
+        talker.add_argument("--system", help="a system message")
+        talker.add_argument("--thinking", action=argparse.BooleanOptionalAction, help="the template's enable_thinking")
+        talker.add_argument("--show-drafts", action="store_true", help="colour the tokens that were accepted drafts")
+        talker.add_argument("--json", action="store_true", help="print each result as one line of JSON")
+        _add(talker, "model", MODEL | ENGINE)
+        sampling = _add(talker, "sampling", SAMPLING)
+        sampling.add_argument("--stop", action="append", metavar="TEXT", help="end at this text; may be repeated")
+        sampling.add_argument("--ignore-eos", action="store_true", help="go on past the model's end token")
+
+    verify = command("verify", "check a bundle's files, its engines, its output and its acceptance length")
+    verify.add_argument("bundle", nargs="?", help="a folder that dspine-build wrote; or give --model and --draft")
+    verify.add_argument("--prompts", metavar="FILE", help="a prompt on each line, or JSON Lines (default: built in)")
+    verify.add_argument("--limit", type=int, metavar="N", help="use only the first N prompts")
+    verify.add_argument("--max-tokens", type=int, default=128, metavar="N", help="for each prompt (default: 128)")
+    _add(verify, "model", MODEL | ENGINE)
+
+    doctor = command("doctor", "say what is installed, which backend will run, and how to get what is missing")
+    _add(doctor, "model", MODEL)
+    return parser
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="dspine-build", description="Compile a DSpine drafter, and bundle it with its target.")
+    parser.add_argument("--target", help=f"the model's folder or hub id (default: {TARGET})")
+    parser.add_argument("--draft", help="the drafter's folder or hub id (default: the packaged one)")
+    parser.add_argument("--output", metavar="DIR", help="the bundle to write (default: the target's name + .dspine)")
+    parser.add_argument("--rebuild", metavar="BUNDLE", help="build a bundle's engines again, from its own models")
+    _add(parser, "engines", BUILD)
+    return parser
+
+
+def _add(parser: argparse.ArgumentParser, title: str, options: Options) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group(title)
+    for name, (kind, summary) in options.items():
+        placeholder = "N" if kind is int else "X" if kind is float else None
+        group.add_argument("--" + name.replace("_", "-"), type=kind, metavar=placeholder, help=summary)
+    return group

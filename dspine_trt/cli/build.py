@@ -1,0 +1,53 @@
+"""`dspine-build`."""
+
+import contextlib
+import shlex
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich import filesize
+from rich.console import Console
+
+from dspine_build.builder import build
+from dspine_runtime.bundle import Bundle
+
+from ..defaults import Source, with_defaults
+from .arguments import BUILD, given
+from .display import print_rows
+
+
+def run(arguments: Namespace) -> None:
+    options, started = given(arguments, BUILD), time.perf_counter()
+    target: Source
+    if arguments.rebuild:
+        if arguments.target or arguments.draft:
+            raise ValueError("--rebuild uses the bundle's own models, so it takes no --target or --draft")
+        target, draft, output = arguments.rebuild, None, Path(arguments.output or arguments.rebuild).expanduser()
+        previous = Bundle(Path(target).expanduser()).manifest
+        options = {"backend": previous.backend, "dtype": previous.dtype} | options
+    else:
+        target, draft = with_defaults(arguments.target, arguments.draft)
+        output = Path(arguments.output or f"{Path(target).resolve().name.lower()}.dspine").expanduser()
+
+    built = build(target, draft, output, step=_step, **options)
+    manifest, engines = built.manifest, built.manifest.engines
+    size = filesize.decimal(sum(file.size for file in manifest.files.values()))
+    print(f"Built {output} ({size}) in {time.perf_counter() - started:.0f} s")
+    rows = {"target": manifest.target.name, "drafter": manifest.draft.name, "backend": manifest.backend}
+    if engines:
+        rows["engines"] = (
+            f"{engines.library} {engines.version}, {engines.dtype}, {engines.architecture or 'any RTX GPU'}"
+        )
+        rows["parity"] = built.check
+    rows["limits"] = ", ".join(f"{name} {value}" for name, value in manifest.limits.items())
+    print_rows(rows | {"try it": shlex.join(["dspine", "chat", "--model", str(output)])})
+
+
+@contextlib.contextmanager
+def _step(name: str) -> Iterator[None]:
+    console, started = Console(stderr=True, highlight=False), time.perf_counter()
+    with console.status(name):
+        yield
+    console.print(f"{name}: {time.perf_counter() - started:.1f} s", style="dim")

@@ -1,0 +1,55 @@
+"""`dspine chat`."""
+
+import contextlib
+import importlib
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+
+from dspine_runtime.params import SamplingParams
+
+from ..llm import LLM
+from .arguments import ENGINE, MODEL, given, opening_messages, sampling_options
+from .display import show
+
+
+def run(arguments: Namespace) -> None:
+    SamplingParams(**sampling_options(arguments))  # A bad option should not wait for the model to load.
+    with LLM(**given(arguments, MODEL, ENGINE)) as llm:
+        params, history = llm.recommended_params(**sampling_options(arguments)), opening_messages(arguments)
+        llm.encode_chat([*history, {"role": "user", "content": ""}], enable_thinking=arguments.thinking)
+        for line in _lines():
+            if line == "/clear":
+                history = opening_messages(arguments)
+                continue
+            asked = [*history, {"role": "user", "content": line}]
+            try:
+                prompt = llm.encode_chat(asked, enable_thinking=arguments.thinking)
+                generation = llm.generate_async(prompt, params, streaming=True)
+            except ValueError as error:
+                if not sys.stdin.isatty():
+                    raise
+                print(f"dspine: error: {error}; /clear starts afresh", file=sys.stderr)
+                continue
+            try:
+                result = show(llm, generation, arguments)
+            except KeyboardInterrupt:
+                if not sys.stdin.isatty():
+                    raise
+                generation.abort()
+                result = generation.result()
+                print()
+            history = [*asked, {"role": "assistant", "content": result.outputs[0].text}]
+
+
+def _lines() -> Iterator[str]:
+    if sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            importlib.import_module("readline")  # Gives `input` editing and history.
+        print("Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D or /exit leaves.", file=sys.stderr)
+    else:
+        sys.stdin.reconfigure(encoding="utf-8-sig")  # type: ignore[union-attr]
+    with contextlib.suppress(EOFError):
+        while (line := input("> " if sys.stdin.isatty() else "").strip()) != "/exit":
+            if line:
+                yield line

@@ -1,0 +1,80 @@
+"""`dspine doctor`."""
+
+import platform
+from argparse import Namespace
+
+import torch
+from rich import filesize
+
+from dspine_build.toolchain import obstacle
+from dspine_runtime.backends.choice import check_engines, reason_for_torch
+from dspine_runtime.device import architecture, choose_device, choose_dtype, host_memory
+from dspine_runtime.errors import BundleError
+from dspine_runtime.loading import Checkpoints
+from dspine_runtime.versions import LIBRARIES, installed_versions
+
+from ..defaults import with_defaults
+from .display import print_rows
+
+
+def run(arguments: Namespace) -> None:
+    versions = installed_versions()
+    print("Installed")
+    print_rows(
+        {"python": platform.python_version()} | {name: versions.get(name, "not installed") for name in LIBRARIES}
+    )
+    print("Hardware")
+    print_rows(_hardware())
+    device = choose_device("auto")
+    print("dspine-build can use")
+    print_rows({name: _verdict(obstacle(name, device)) for name in ("tensorrt", "torch-tensorrt")} | {"torch": "yes"})
+    print("Will run")
+    print_rows(_plan(arguments, device))
+
+
+def _verdict(problem: str | None) -> str:
+    return f"no: {problem}" if problem else "yes"
+
+
+def _hardware() -> dict[str, str]:
+    rows = {"cpu": f"{torch.get_num_threads()} threads, {filesize.decimal(host_memory())}", "driver": _driver()}
+    for index in range(torch.cuda.device_count()):
+        gpu = torch.cuda.get_device_properties(index)
+        rows[f"cuda:{index}"] = (
+            f"{gpu.name}, {architecture(torch.device('cuda', index))}, {filesize.decimal(gpu.total_memory)}"
+        )
+    if not torch.cuda.device_count():
+        rows["gpu"] = (
+            "none found" if torch.version.cuda else "none usable: this PyTorch has no CUDA; install a build that has"
+        )
+    return rows
+
+
+def _driver() -> str:
+    """PyTorch cannot give this when it cannot use the driver, which is when it matters."""
+    try:
+        from cuda.bindings import driver
+
+        _, version = driver.cuDriverGetVersion()
+    except ImportError:
+        return "unknown without cuda-bindings"
+    except (RuntimeError, OSError):
+        return "no NVIDIA driver"
+    return f"CUDA {version // 1000}.{version % 1000 // 10}; PyTorch was built for {torch.version.cuda or 'no CUDA'}"
+
+
+def _plan(arguments: Namespace, device: torch.device) -> dict[str, str]:
+    """With no model named, nothing is fetched."""
+    rows, bundle = {"device": str(device)}, None
+    if arguments.model or arguments.draft:
+        models = Checkpoints.open(*with_defaults(arguments.model, arguments.draft))
+        if models.draft is None:
+            return rows | {"backend": "none: without --draft, decoding is plain"}
+        bundle = models.bundle
+    if (reason := reason_for_torch("auto", bundle, device)) is None and bundle:
+        try:
+            check_engines(bundle, "auto", device, choose_dtype(bundle.manifest.dtype, device))
+            return rows | {"backend": f"{bundle.manifest.backend}, once its engines have matched the reference"}
+        except BundleError as error:
+            reason = str(error)
+    return rows | {"backend": f"torch: {reason}"}

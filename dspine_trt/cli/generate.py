@@ -1,0 +1,30 @@
+"""`dspine generate`."""
+
+import sys
+from argparse import Namespace
+
+from dspine_runtime.params import SamplingParams
+
+from ..llm import LLM
+from .arguments import ENGINE, MODEL, given, opening_messages, sampling_options
+from .display import show
+
+
+def run(arguments: Namespace) -> None:
+    if arguments.raw and (arguments.system is not None or arguments.thinking is not None):
+        raise ValueError("--raw uses no chat template, so it takes no --system or --thinking")
+    if arguments.logprobs is not None and not arguments.json:
+        raise ValueError("--logprobs needs --json")
+    samples = 1 if arguments.n is None else arguments.n
+    params = SamplingParams(**sampling_options(arguments), n=samples, logprobs=arguments.logprobs)
+    text = arguments.prompt
+    if text == "-":
+        sys.stdin.reconfigure(encoding="utf-8-sig", newline=None)  # type: ignore[union-attr]
+        text = sys.stdin.read() if arguments.raw else sys.stdin.read().rstrip("\n")
+    if not text.strip():
+        raise ValueError("the prompt is empty")
+
+    with LLM(**given(arguments, MODEL, ENGINE)) as llm:
+        messages = [*opening_messages(arguments), {"role": "user", "content": text}]
+        prompt = text if arguments.raw else llm.encode_chat(messages, enable_thinking=arguments.thinking)
+        show(llm, llm.generate_async(prompt, params, streaming=True), arguments)

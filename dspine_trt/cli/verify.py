@@ -1,0 +1,66 @@
+"""`dspine verify`."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from dspine_runtime.bundle import DRAFT, ENGINES, TARGET, Bundle, is_bundle
+from dspine_runtime.device import choose_device
+from dspine_runtime.errors import GenerationError, check_integer
+from dspine_runtime.params import SamplingParams
+
+from ..comparison import first_difference
+from ..llm import LLM
+from ..prompts import BUILT_IN, read_prompts
+from ..statistics import Speculation
+from .arguments import ENGINE, MODEL, given
+
+LEAST_ACCEPTANCE = 1.2  # A drafter that is broken, or made for another model, stays near 1.
+
+
+def run(arguments: Namespace) -> None:
+    options, params = given(arguments, MODEL, ENGINE), SamplingParams(max_tokens=arguments.max_tokens)
+    if arguments.bundle and arguments.model:
+        raise ValueError("give either a bundle or --model")
+    conversations = read_prompts(Path(arguments.prompts)) if arguments.prompts else BUILT_IN
+    if arguments.limit is not None:
+        conversations = conversations[: check_integer("limit", arguments.limit)]
+
+    source = arguments.bundle or arguments.model
+    if arguments.bundle or (source and is_bundle(Path(source).expanduser())):
+        bundle, options["model"] = Bundle(Path(source).expanduser()), source
+        bundle.check_files(TARGET, DRAFT, ENGINES, checksums=True)
+        _report("ok", "checksums", f"all {len(bundle.manifest.files)} files match the manifest")
+        if bundle.manifest.engines and choose_device(options.get("device", "auto")).type == "cuda":
+            options.setdefault("backend", bundle.manifest.backend)  # Asked for by name, it cannot fall back.
+
+    with LLM(**options) as llm:
+        if llm.setup.backend is None:
+            raise ValueError("there is no speculation to verify; give --draft, and a speculation other than off")
+        _report("skipped" if llm.setup.backend == "torch" else "ok", "engines", llm.setup.backend_reason)
+        prompts = [llm.encode_chat(messages, enable_thinking=False) for messages in conversations]
+        results, mode = llm.generate(prompts, params), llm.setup.speculation
+    options.update(speculation="off", max_draft_tokens=None, backend="auto")
+    with LLM(**options) as llm:
+        plain = llm.generate(prompts, params)
+        differences = [first_difference(llm, right, found) for right, found in zip(plain, results)]
+
+    for index, difference in enumerate(differences):
+        if difference:
+            _report("ok" if difference.is_rounding else "FAILED", f"prompt {index + 1}", str(difference))
+    same = f"{differences.count(None)} of {len(prompts)} answers equal plain decoding's, token for token"
+    wrong = any(difference and not difference.is_rounding for difference in differences)
+    _report("FAILED" if wrong else "ok", "output", same)
+
+    pooled = Speculation([round_ for result in results for round_ in result.speculation.rounds])
+    slow = bool(pooled.failed_rounds or (pooled.rounds and pooled.acceptance_length < LEAST_ACCEPTANCE))
+    length = f"{pooled.acceptance_length:.2f} tokens a round over {len(pooled.rounds)} rounds"
+    _report("FAILED" if slow else "ok", "acceptance", f"{length} ({mode}, greedy, thinking off)")
+    if wrong:
+        raise GenerationError("speculation changed the output by more than rounding can")
+    if slow:
+        cause = f"gave NaN in {pooled.failed_rounds} rounds" if pooled.failed_rounds else "is almost never right"
+        raise GenerationError(f"the drafter {cause}; was it trained for this target?")
+
+
+def _report(verdict: str, check: str, detail: str) -> None:
+    print(f"{verdict:<8} {check:<11} {detail}", flush=True)

@@ -1,0 +1,15 @@
+"""The pair of models that needs no arguments."""
+
+import os
+from pathlib import Path
+
+Source = str | os.PathLike[str]
+
+TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DRAFTER = Path(__file__).with_name("default_drafter")
+
+
+def with_defaults(model: Source | None, draft: Source | None) -> tuple[Source, Source | None]:
+    """The default target gets the packaged drafter, whether or not it was named."""
+    model = TARGET if model is None else model
+    return model, DRAFTER if draft is None and model == TARGET else draft

@@ -1,0 +1,194 @@
+"""The Python API."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, overload
+
+import numpy as np
+import torch
+
+from dspine_runtime.engine import Engine
+from dspine_runtime.errors import GenerationError, check_integer
+from dspine_runtime.loading import Checkpoints, load_engine
+from dspine_runtime.params import SamplingParams
+from dspine_runtime.request import Request
+from dspine_runtime.text.template import Message
+from dspine_runtime.text.tokenizer import Tokenizer
+from dspine_runtime.worker import Worker
+
+from .defaults import Source, with_defaults
+from .generation import Generation
+from .outputs import RequestOutput
+
+Prompt = str | Sequence[int]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A target model, and a drafter that speeds it up without changing its answer. `docs/api.md` has each option.
+
+    Its methods may be called from several threads at once, and their requests share rounds.
+    """
+
+    def __init__(
+        self,
+        model: Source | None = None,
+        draft: Source | None = None,
+        *,
+        device: str | torch.device = "auto",
+        dtype: str | torch.dtype = "auto",
+        backend: str = "auto",
+        speculation: str = "auto",
+        max_draft_tokens: int | None = None,
+        max_batch_size: int | None = None,
+        max_seq_len: int | None = None,
+        max_num_tokens: int | None = None,
+        kv_cache_tokens: int | None = None,
+    ) -> None:
+        checkpoints = Checkpoints.open(*with_defaults(model, draft))
+        self.tokenizer = Tokenizer(checkpoints.target.files.folder)
+        self._end_tokens, self._generation = checkpoints.target.end_tokens, checkpoints.target.generation
+        self._vocabulary = checkpoints.target.config.decoder.vocabulary
+        engine, self.setup = load_engine(
+            checkpoints,
+            device=device,
+            dtype=dtype,
+            backend=backend,
+            speculation=speculation,
+            max_draft_tokens=max_draft_tokens,
+            max_batch_size=max_batch_size,
+            max_seq_len=max_seq_len,
+            max_num_tokens=max_num_tokens,
+            kv_cache_tokens=kv_cache_tokens,
+        )
+        self._serve(engine)
+
+    def _serve(self, engine: Engine) -> None:
+        self.limits, self._worker = engine.limits, Worker(engine)
+        self._finalizer = weakref.finalize(self, self._worker.close)
+
+    @overload
+    def generate(self, inputs: str | Sequence[int], sampling_params: Params = None) -> RequestOutput: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(self, inputs: Sequence[Prompt], sampling_params: Params = None) -> list[RequestOutput]: ...
+    def generate(self, inputs: Any, sampling_params: Params = None) -> RequestOutput | list[RequestOutput]:
+        """Continue text or token ids. One prompt gives one result, and a list of them a list."""
+        inputs = inputs.tolist() if isinstance(inputs, np.ndarray | torch.Tensor) else inputs
+        several = isinstance(inputs, list | tuple) and bool(inputs) and not isinstance(inputs[0], int | np.integer)
+        results = self._complete(inputs if several else [inputs], sampling_params)
+        return results if several else results[0]
+
+    @overload
+    def chat(self, messages: Sequence[Message], sampling_params: Params = None, **arguments: Any) -> RequestOutput: ...
+    @overload
+    def chat(
+        self, messages: Sequence[Sequence[Message]], sampling_params: Params = None, **arguments: Any
+    ) -> list[RequestOutput]: ...
+    def chat(
+        self, messages: Any, sampling_params: Params = None, **arguments: Any
+    ) -> RequestOutput | list[RequestOutput]:
+        """Answer one conversation, or a list of them. `arguments` are as in `encode_chat`."""
+        several = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
+        prompts = [
+            self.encode_chat(conversation, **arguments) for conversation in (messages if several else [messages])
+        ]
+        results = self._complete(prompts, sampling_params)
+        return results if several else results[0]
+
+    def encode_chat(
+        self, messages: Sequence[Message], *, chat_template_kwargs: Mapping[str, Any] | None = None, **arguments: Any
+    ) -> list[int]:
+        """A conversation's prompt. The chat template's arguments, such as `enable_thinking`, go in either way."""
+        return self.tokenizer.encode_chat(messages, {**(chat_template_kwargs or {}), **arguments}, self.limits.capacity)
+
+    def generate_async(
+        self, inputs: Prompt, sampling_params: SamplingParams | None = None, streaming: bool = False
+    ) -> Generation:
+        """Start one prompt, and return at once."""
+        generation = self._admit(inputs, sampling_params, streaming)
+        self._worker.submit(generation.requests)
+        return generation
+
+    def recommended_params(self, **given: Any) -> SamplingParams:
+        """`SamplingParams(**given)`, with what is unset taken from the model's `generation_config.json`."""
+        kinds: dict[str, type] = {"repetition_penalty": float}
+        if self._generation.get("do_sample", bool, False):
+            kinds |= {"temperature": float, "top_k": int, "top_p": float, "min_p": float}
+        defaults: dict[str, Any] = {"temperature": 1.0} if "temperature" in kinds else {}
+        defaults |= {name: self._generation.get(name, kind) for name, kind in kinds.items() if name in self._generation}
+        return SamplingParams(**defaults | {name: value for name, value in given.items() if value is not None})
+
+    def close(self) -> None:
+        """Cancel unfinished requests and free the models."""
+        self._finalizer()
+
+    shutdown = close
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _complete(self, prompts: Sequence[Prompt], params: Params) -> list[RequestOutput]:
+        """Nothing starts unless every prompt is valid."""
+        each = params if isinstance(params, list | tuple) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise ValueError(f"sampling_params has {len(each)} entries for {len(prompts)} prompts")
+        generations = []
+        for index, (prompt, own) in enumerate(zip(prompts, each)):
+            try:
+                generations.append(self._admit(prompt, own, streaming=False))
+            except ValueError as error:
+                raise error if len(prompts) == 1 else ValueError(f"inputs[{index}]: {error}") from None
+        requests = [request for generation in generations for request in generation.requests]
+        self._worker.submit(requests)
+        try:
+            for generation in generations:
+                generation.wait()
+        except BaseException:  # Such as Ctrl-C: nobody is left to read them.
+            self._worker.abort(requests)
+            raise
+        results = [generation.snapshot() for generation in generations]
+        if errors := [request.error for request in requests if request.error]:
+            raise GenerationError(errors[0], results)
+        return results
+
+    def _admit(self, prompt: Any, params: Any, streaming: bool) -> Generation:
+        params = SamplingParams() if params is None else params
+        if not isinstance(params, SamplingParams):
+            raise ValueError(f"sampling_params must be a SamplingParams, not {type(params).__name__}")
+        for name, tokens, size in (
+            ("stop_token_ids", params.stop_token_ids, self._vocabulary),
+            ("logit_bias", params.logit_bias, params.logit_bias and min(self._vocabulary, len(self.tokenizer))),
+        ):
+            if tokens and size and max(tokens) >= size:
+                raise ValueError(f"{name} has the token {max(tokens)}, but the vocabulary ends at {size - 1}")
+        ids, capacity = self._token_ids(prompt), self.limits.capacity
+        if len(ids) + (params.min_tokens or 0) > capacity:
+            raise ValueError(f"min_tokens is {params.min_tokens}, but the prompt leaves room for {capacity - len(ids)}")
+        requests = [
+            Request(
+                ids, params, index=index, end_tokens=self._end_tokens, capacity=capacity, decode=self.tokenizer.decode
+            )
+            for index in range(params.n)
+        ]
+        # A bound method, so that the engine lives as long as someone holds the generation.
+        return Generation(prompt if isinstance(prompt, str) else None, requests, streaming, self._abort)
+
+    def _abort(self, requests: Sequence[Request]) -> None:
+        self._worker.abort(requests)
+
+    def _token_ids(self, prompt: Any) -> list[int]:
+        capacity = self.limits.capacity
+        if isinstance(prompt, np.ndarray | torch.Tensor):
+            prompt = prompt.tolist()
+        tokens = self.tokenizer.encode(prompt, capacity) if isinstance(prompt, str) else prompt
+        if not isinstance(tokens, list | tuple):
+            raise ValueError(f"a prompt must be text or a list of token ids, not {type(prompt).__name__}")
+        if not tokens:
+            raise ValueError("the prompt is empty")
+        if len(tokens) >= capacity:
+            limit = "max_seq_len" if capacity == self.limits.max_seq_len else "kv_cache_tokens"
+            raise ValueError(f"the prompt has {len(tokens)} tokens, which leaves no room within {limit} ({capacity})")
+        return [check_integer("each token of the prompt", token, 0, self._vocabulary - 1) for token in tokens]

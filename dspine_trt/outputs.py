@@ -1,0 +1,93 @@
+"""Results. Each is a fixed view of a request at one moment, and copies nothing until it is read."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from dspine_runtime.request import Progress, Request, TokenLogprob
+from dspine_runtime.text.stream import Segment
+
+from .statistics import Speculation, Timing
+
+
+class CompletionOutput:
+    """One sample. The `_diff` fields hold what is new since the previous step of a stream."""
+
+    def __init__(self, request: Request, since: Progress, submitted: float) -> None:
+        self._request, self._since, self._submitted = request, since, submitted
+        self.progress = request.progress
+        self.index, self.finish_reason = request.index, self.progress.finish_reason
+        self.stop_reason = request.stop_reason if self.finish_reason else None
+        self.error = request.error if self.finish_reason else None
+
+    @cached_property
+    def text(self) -> str:
+        return "".join(segment.text for segment in self._request.text.segments[: self.progress.segments])
+
+    @property
+    def segments_diff(self) -> list[Segment]:
+        """`text_diff` in pieces, each marked with whether it was an accepted draft."""
+        return self._request.text.segments[self._since.segments : self.progress.segments]
+
+    @property
+    def text_diff(self) -> str:
+        return "".join(segment.text for segment in self.segments_diff)
+
+    @cached_property
+    def token_ids(self) -> list[int]:
+        return self._request.tokens[: self.progress.tokens]
+
+    @property
+    def token_ids_diff(self) -> list[int]:
+        return self._request.tokens[self._since.tokens : self.progress.tokens]
+
+    @property
+    def length(self) -> int:
+        return self.progress.tokens
+
+    @cached_property
+    def logprobs(self) -> list[TokenLogprob] | None:
+        return None if self._request.params.logprobs is None else self._request.logprobs[: self.progress.tokens]
+
+    @property
+    def cumulative_logprob(self) -> float | None:
+        return None if self.logprobs is None else sum(entry.logprob for entry in self.logprobs)
+
+    @cached_property
+    def speculation(self) -> Speculation:
+        return Speculation(self._request.rounds[: self.progress.rounds])
+
+    @property
+    def timing(self) -> Timing:
+        first, last = self.progress.first_token_time, self.progress.last_token_time
+        if first is None or last is None:
+            return Timing(None, None)
+        return Timing(first - self._submitted, (last - first) / (self.length - 1) if self.length > 1 else None)
+
+    def __repr__(self) -> str:
+        return f"CompletionOutput(index={self.index}, text={self.text!r}, finish_reason={self.finish_reason!r})"
+
+
+class RequestOutput:
+    """One prompt and its `n` samples."""
+
+    def __init__(
+        self, request_id: int, prompt: str | None, prompt_token_ids: Sequence[int], outputs: list[CompletionOutput]
+    ) -> None:
+        self.request_id, self.prompt, self.prompt_token_ids, self.outputs = (
+            request_id,
+            prompt,
+            prompt_token_ids,
+            outputs,
+        )
+
+    @property
+    def finished(self) -> bool:
+        return all(output.finish_reason for output in self.outputs)
+
+    @property
+    def speculation(self) -> Speculation:
+        """The rounds of all samples, one sample after another."""
+        return Speculation([round_ for output in self.outputs for round_ in output.speculation.rounds])
+
+    def __repr__(self) -> str:
+        return f"RequestOutput(request_id={self.request_id}, outputs={self.outputs})"

@@ -1,0 +1,260 @@
+"""Writing, moving, checking and rebuilding bundles, and running their engines on a stand-in for TensorRT."""
+
+import json
+import shlex
+import shutil
+import socket
+
+import pytest
+import torch
+
+from dspine_build import builder, staging
+from dspine_build.builder import build
+from dspine_build.toolchain import Toolchain
+from dspine_plugins.tensorrt import library
+from dspine_runtime.backends import choice
+from dspine_runtime.bundle import Bundle
+from dspine_runtime.checkpoints.files import ModelFiles
+from dspine_runtime.errors import BuildError, BundleError
+from dspine_trt.cli import build_main
+from tests.support.kit import ACCEPTED, ANSWERS, DRAFTER, J_ANSWER, PROMPTS, TARGET, J, edited, ids, open_kit
+from tests.support.tensorrt import OnnxLibrary, real_library
+
+pytestmark = pytest.mark.no_gpu
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def edit_manifest(bundle, section, **changes):
+    manifest = json.loads((bundle / "manifest.json").read_text())
+    (manifest[section] if section else manifest).update(changes)
+    (bundle / "manifest.json").write_text(json.dumps(manifest))
+
+
+def use_route(patch, tensorrt, route):
+    toolchain = Toolchain("tensorrt", tensorrt, "sm_89", None, torch.device("cpu"), route)
+    patch.setattr(builder, "choose_toolchain", lambda *_: toolchain)
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    pytest.importorskip("onnxscript")
+    tensorrt, output = OnnxLibrary(), tmp_path_factory.mktemp("built") / "bundle"
+    with pytest.MonkeyPatch.context() as patch:
+        use_route(patch, tensorrt, tensorrt.build_plan)
+        build(TARGET, DRAFTER, output, dtype="float32", max_batch_size=8, max_num_tokens=48)
+    return tensorrt, output
+
+
+@pytest.fixture
+def tensorrt(built, monkeypatch):
+    """This machine seems to have an sm_89 GPU, and a TensorRT that evaluates ONNX."""
+    tensorrt = built[0]
+    tensorrt.opened.clear()
+    monkeypatch.setattr(library, "installed", lambda: [library.RTX])
+    monkeypatch.setattr(library, "load", lambda name: tensorrt)
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)  # A GPU's weights are not packed.
+    monkeypatch.setattr(choice, "architecture", lambda device: "sm_89")
+    return tensorrt
+
+
+@pytest.fixture
+def bundle(built, tmp_path):
+    return shutil.copytree(built[1], tmp_path / "my bundle")
+
+
+def test_a_bundle_moves_and_loads_with_no_sources_no_network_and_no_writes(tmp_path, monkeypatch):
+    sources = [edited(model, tmp_path / model.name) for model in (TARGET, DRAFTER)]
+    build(*sources, tmp_path / "first", backend="torch", max_seq_len=512)
+    for source in sources:
+        shutil.rmtree(source)
+    moved = (tmp_path / "first").rename(tmp_path / "second")
+    before = contents(tmp_path)
+    monkeypatch.setattr(socket, "socket", None)
+    with open_kit(moved, None, speculation="chain") as llm:
+        assert (llm.generate(J).speculation.accepted, llm.limits.max_seq_len) == (ACCEPTED[0], 512)
+    assert contents(tmp_path) == before
+    assert list(tmp_path.iterdir()) == [moved]
+
+
+def test_engines_are_taken_after_a_parity_check_and_draft_as_the_reference_does(tensorrt, bundle):
+    with open_kit(bundle, None, speculation="chain") as llm:
+        results = llm.generate(PROMPTS)
+        assert llm.setup.backend == "tensorrt"
+        assert "100% of candidates" in llm.setup.backend_reason
+    assert [ids(result) for result in results] == ANSWERS
+    assert [result.speculation.accepted for result in results] == ACCEPTED
+    assert 1 < tensorrt.opened[0].contexts <= 8, "one for each power of two"
+
+
+def test_engines_that_compute_something_else_are_never_used(tensorrt, bundle, tmp_path, monkeypatch, caplog):
+    def nudge(weights):
+        weights["selected_prefix_bridge.gate.bias"] += 0.5
+
+    use_route(monkeypatch, tensorrt, tensorrt.build_plan)
+    other = build(
+        TARGET,
+        edited(DRAFTER, tmp_path / "draft", weights=nudge),
+        tmp_path / "other",
+        dtype="float32",
+        max_batch_size=8,
+    )
+    shutil.copy(tmp_path / "other/engines/block.plan", bundle / "engines")
+    edit_manifest(bundle, "files", **{"engines/block.plan": vars(other.manifest.files["engines/block.plan"])})
+    with pytest.raises(BuildError, match="do not match the reference"):
+        open_kit(bundle, None, backend="tensorrt")
+    with open_kit(bundle, None) as llm:
+        assert llm.setup.backend == "torch"
+    assert "do not match the reference" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"version": "9.2.0.4"}, "tensorrt-rtx: built with 9.2.0.4, found 9.2.0.5"),
+        ({"library": "tensorrt"}, "tensorrt: built with 9.2.0.5, found none installed"),
+        ({"architecture": "sm_90"}, "GPU architecture: built with sm_90, found sm_89"),
+        ({"plugins": "0"}, "plugin version: built with 0, found 1"),
+        ({"dtype": "bfloat16"}, "dtype: built with bfloat16, found float32"),
+    ],
+)
+def test_a_mismatch_is_refused_before_any_plan_is_opened(tensorrt, bundle, change, said):
+    edit_manifest(bundle, "engines", **change)
+    with pytest.raises(BundleError, match=f"{said}; run: dspine-build --rebuild '{bundle}'"):
+        open_kit(bundle, None, backend="tensorrt")
+    with open_kit(bundle, None) as llm:
+        assert (llm.setup.backend, said in llm.setup.backend_reason) == ("torch", True)
+    assert tensorrt.opened == []
+
+
+def test_a_changed_plan_is_not_opened(tensorrt, bundle):
+    plan = bundle / "engines/block.plan"
+    plan.write_bytes(plan.read_bytes()[::-1])
+    with pytest.raises(BundleError, match="engines/block.plan: built with SHA-256 .* --rebuild"):
+        open_kit(bundle, None, backend="tensorrt")
+    assert tensorrt.opened == []
+
+
+def test_another_target_of_the_same_size_is_refused_whatever_the_backend(bundle, tmp_path):
+    tuned = edited(TARGET, tmp_path / "tuned", weights=lambda w: w["model.layers.2.mlp.up_proj.weight"].mul_(1.01))
+    shutil.copy(tuned / "model.safetensors", bundle / "target")
+    edit_manifest(
+        bundle,
+        "files",
+        **{"target/model.safetensors": {"size": (tuned / "model.safetensors").stat().st_size, "sha256": ""}},
+    )
+    built, found = Bundle(bundle).manifest.target.fingerprint, ModelFiles(tuned).fingerprint()
+    with pytest.raises(
+        BundleError, match=f"target fingerprint: built with {built}, found {found}; run: dspine-build --target"
+    ):
+        open_kit(bundle, None)
+
+
+@pytest.mark.parametrize(
+    ("damage", "options", "said"),
+    [
+        (
+            lambda bundle: (bundle / "target/tokenizer.json").unlink(),
+            {},
+            "tokenizer.json: built with a file, found none",
+        ),
+        (lambda bundle: (bundle / "draft/model.safetensors").write_bytes(b""), {}, "found 0 bytes"),
+        (lambda bundle: edit_manifest(bundle, None, format=2), {}, "format 2.*upgrade"),
+        (lambda bundle: edit_manifest(bundle, None, limits={}), {}, "limits.max_batch_size is missing"),
+        (lambda bundle: edit_manifest(bundle, "files", **{"../x": {}}), {}, "outside the bundle"),
+        (lambda bundle: None, {"max_batch_size": 9}, "built with 8, found 9; .* --max-batch-size 9"),
+        (lambda bundle: None, {"backend": "torch-tensorrt"}, "built with tensorrt, found torch-tensorrt"),
+        (lambda bundle: None, {"draft": DRAFTER}, "holds its own"),
+    ],
+)
+def test_a_bundle_that_cannot_serve_says_why(bundle, damage, options, said):
+    damage(bundle)
+    with pytest.raises(ValueError, match=said):
+        open_kit(bundle, **{"draft": None} | options)
+
+
+def test_a_failed_build_leaves_the_old_bundle_intact(bundle, monkeypatch, capsys):
+    def route(graph, tensorrt, capability, path):
+        if graph.name == "block":
+            raise BuildError("out of memory")
+        path.write_bytes(b"plan")
+
+    use_route(monkeypatch, OnnxLibrary(), route)
+    before = contents(bundle.parent)
+    assert build_main(["--target", str(TARGET), "--draft", str(DRAFTER), "--output", str(bundle)]) == 1
+    assert capsys.readouterr().err.endswith("dspine-build: error: out of memory\n")
+    assert contents(bundle.parent) == before
+
+
+@pytest.mark.parametrize("can_swap", [True, False])
+def test_a_build_replaces_a_bundle_and_clears_what_a_killed_one_left(bundle, monkeypatch, can_swap):
+    if not can_swap:
+        monkeypatch.setattr(staging, "_RENAME_EXCHANGE", 1 << 20)
+    (bundle.with_name(f".{bundle.name}.partial") / "new/engines").mkdir(parents=True)
+    build(TARGET, DRAFTER, bundle, backend="torch")
+    assert (list(bundle.parent.iterdir()), (bundle / "engines").exists()) == ([bundle], False)
+
+
+def test_a_build_deletes_nothing_that_it_did_not_write(bundle, tmp_path):
+    (bundle / "notes.txt").write_text("mine")
+    before = contents(tmp_path)
+    for output in (bundle, bundle / "target", bundle / "notes.txt", tmp_path):
+        with pytest.raises(BundleError, match="notes.txt is not part|is not a bundle"):
+            build(TARGET, DRAFTER, output, backend="torch")
+    assert contents(tmp_path) == before
+
+
+def test_two_builds_cannot_write_one_bundle(tmp_path):
+    with staging.staged(tmp_path / "bundle"), pytest.raises(BundleError, match="another dspine-build"):
+        build(TARGET, DRAFTER, tmp_path / "bundle", backend="torch")
+
+
+def test_a_build_reads_no_decoder_layer_of_the_target(tmp_path, monkeypatch):
+    read, tensor = [], ModelFiles.tensor
+    monkeypatch.setattr(ModelFiles, "tensor", lambda files, name: read.append(name) or tensor(files, name))
+    real_library()
+    manifest = build(TARGET, DRAFTER, tmp_path / "bundle", backend="tensorrt", arch="sm_86", max_batch_size=1).manifest
+    assert "fc.weight" in read
+    assert not [name for name in read if name.startswith("model.layers")]
+    assert (manifest.engines.architecture, manifest.engines.dtype) == ("sm_86", "bfloat16")
+    assert {"engines/context.plan", "engines/block.plan"} < manifest.files.keys()
+
+
+def test_the_command_in_a_refusal_mends_the_bundle_with_the_real_builder(bundle):
+    version = real_library().version
+    with pytest.raises(BundleError) as refusal:
+        open_kit(bundle, None, backend="tensorrt")
+    before = Bundle(bundle).manifest
+    assert build_main(shlex.split(str(refusal.value).partition("run: ")[2])[1:]) == 0
+
+    after = Bundle(bundle).manifest
+    assert (after.engines.version, after.limits, after.target, after.dtype) == (
+        version,
+        before.limits,
+        before.target,
+        "float32",
+    )
+    with pytest.raises(BundleError, match="needs a GPU"):
+        open_kit(bundle, None, backend="tensorrt")
+    with open_kit(bundle, None) as llm:
+        assert (ids(llm.generate(J)), llm.setup.backend_reason) == (J_ANSWER, "the engines need a GPU")
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [({"dtype": "float16"}, "float16"), ({"backend": "torch-tensorrt"}, "torch-tensorrt"), ({"arch": "sm_90"}, "arch"),
+     ({"backend": "torch", "arch": "sm_89"}, "arch"), ({"max_seq_len": 2000}, "max_seq_len")],
+)  # fmt: skip
+def test_a_bad_option_is_refused_before_anything_is_written(tmp_path, options, named):
+    with pytest.raises((ValueError, BuildError), match=named):
+        build(TARGET, DRAFTER, tmp_path / "bundle", **options)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_without_tensorrt_auto_builds_for_torch_and_a_named_backend_says_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.setattr(library, "installed", list)
+    assert build(TARGET, DRAFTER, tmp_path / "bundle").manifest.backend == "torch"
+    with pytest.raises(BuildError, match="`rtx` extra"):
+        build(TARGET, DRAFTER, tmp_path / "bundle", backend="tensorrt")

@@ -1,0 +1,142 @@
+"""Both routes from the drafter's modules to plans."""
+
+import sys
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from dspine_build import torch_tensorrt_route
+from dspine_build.graphs import block_graph, context_graph
+from dspine_build.onnx_route import Network, export_onnx
+from dspine_plugins.operator import NAMESPACE
+from dspine_runtime.loading import Checkpoints
+from tests.support.fakes import drain, submit
+from tests.support.kit import (
+    ACCEPTED,
+    DRAFTER,
+    END_TOKENS,
+    PROMPTS,
+    TARGET,
+    check_draft,
+    kit_engine,
+    record_drafts,
+    unpacked_drafter,
+)
+from tests.support.tensorrt import onnx_evaluator, real_library
+
+onnx = pytest.importorskip("onnx")
+
+LIMITS = {"max_batch_size": 4, "max_seq_len": 1024, "max_num_tokens": 128}
+PLUGIN_NODES = {
+    "context": {"NormRope": 1},
+    "block": {"NormRope": 3, "TreeAttention": 3, "GatedInjection": 3, "VocabularyTopK": 1, "TransitionCache": 1},
+}
+
+
+def graphs(dtype=torch.float32):
+    draft = Checkpoints.open(TARGET, DRAFTER).draft
+    read = draft.files.reader(torch.device("cpu"), dtype)
+    return [describe(draft.config, read, LIMITS) for describe in (context_graph, block_graph)]
+
+
+def check_conformance(context, block):
+    """Two requests run together, and then the longer one alone, so the exported sizes really vary."""
+    engine, replacements = kit_engine(**LIMITS), iter([context, block])
+    unpacked_drafter(engine, lambda module: next(replacements))
+    drafts, requests = record_drafts(engine), [submit(engine, prompt, eos=END_TOKENS) for prompt in PROMPTS[:2]]
+    drain(engine)
+    for case in (0, 1):
+        for round_ in (0, 1):
+            check_draft(case, round_, *(tensor[case] for tensor in drafts[round_]))
+    assert [[round_.accepted for round_ in request.rounds] for request in requests] == ACCEPTED[:2]
+
+
+def test_the_onnx_graphs_match_the_conformance_tensors(tmp_path):
+    def exported(graph):
+        export_onnx(graph, tmp_path / f"{graph.name}.onnx")
+        model = onnx.load(tmp_path / f"{graph.name}.onnx")
+        assert (
+            Counter(node.op_type for node in model.graph.node if node.domain == NAMESPACE) == PLUGIN_NODES[graph.name]
+        )
+        assert not any(272 in weight.dims for weight in model.graph.initializer), "nothing of vocabulary size"
+        evaluator = onnx_evaluator(model)
+
+        def run(*inputs):
+            feeds = {spec.name: tensor.numpy() for spec, tensor in zip(graph.inputs, inputs, strict=True)}
+            outputs = [torch.from_numpy(output) for output in evaluator.run(None, feeds)]
+            return outputs[0] if len(outputs) == 1 else outputs
+
+        return run
+
+    check_conformance(*map(exported, graphs()))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_real_builder_makes_plans_that_hold_the_plugins(tmp_path, dtype):
+    library = real_library()
+    shapes = {"kv": (-1, 2, 3, 2, 32), "candidates": (-1, 15, 16), "transitions": (-1, 15, 16, 16)}
+    for graph in graphs(dtype):
+        export_onnx(graph, tmp_path / "graph.onnx")
+        network = Network(library, tmp_path / "graph.onnx")
+        parsed = network.definition
+        layers = Counter(parsed.get_layer(index).type.name for index in range(parsed.num_layers))
+        assert layers["PLUGIN_V3"] == sum(PLUGIN_NODES[graph.name].values())
+        assert [parsed.get_input(index).name for index in range(parsed.num_inputs)] == [
+            spec.name for spec in graph.inputs
+        ]
+        outputs = [parsed.get_output(index) for index in range(parsed.num_outputs)]
+        assert [(x.name, tuple(x.shape)) for x in outputs] == [(name, shapes[name]) for name in graph.outputs]
+        for capability in (None, "SM89"):
+            plan = bytes(network.build(graph, capability))
+            assert all(name.encode() in plan for name in PLUGIN_NODES[graph.name])
+
+
+def test_the_exported_programs_match_the_conformance_tensors():
+    check_conformance(*(torch_tensorrt_route.export_program(graph).module() for graph in graphs()))
+
+
+def test_torch_tensorrt_converters_add_one_plugin_layer_for_each_operator(tmp_path, monkeypatch):
+    library, converters, layers = real_library(), {}, []
+
+    def add_plugin_v3(inputs, shape_inputs, plugin):
+        layer = SimpleNamespace(
+            inputs=inputs, plugin=plugin, num_outputs=plugin.num_outputs, get_output=lambda index: index
+        )
+        return layers.append(layer) or layer
+
+    def convert(program, *, arg_inputs, **options):
+        """Torch-TensorRT's part: call the registered converter for each node."""
+        placeholders = [node for node in program.module().graph.nodes if node.op == "placeholder"]
+        assert [spec["dtype"] for spec in arg_inputs] == [node.meta["val"].dtype for node in placeholders]
+        context = SimpleNamespace(net=SimpleNamespace(add_plugin_v3=add_plugin_v3))
+        for node in program.graph.nodes:
+            if getattr(node.target, "namespace", None) == NAMESPACE:
+                outputs = converters[node.target](context, node.target, node.args, node.kwargs, node.name)
+                several = isinstance(node.meta["val"], tuple)
+                assert outputs == (tuple(range(len(node.meta["val"]))) if several else 0)
+                assert (layers[-1].name, layers[-1].plugin.attributes) == (node.name, node.kwargs)
+                assert layers[-1].inputs == [("tensor", argument) for argument in node.args]
+        return b"plan"
+
+    def register(target, *, supports_dynamic_shapes):
+        return lambda converter: converters.update({target: converter})
+
+    for name, members in {
+        "": {
+            "Input": lambda *_, **spec: spec,
+            "dynamo": SimpleNamespace(convert_exported_program_to_serialized_trt_engine=convert),
+        },
+        ".dynamo.conversion": {"dynamo_tensorrt_converter": register},
+        ".dynamo.conversion.converter_utils": {"get_trt_tensor": lambda context, value, name: ("tensor", value)},
+    }.items():
+        monkeypatch.setitem(sys.modules, f"torch_tensorrt{name}", SimpleNamespace(**members))
+    torch_tensorrt_route._register_converters.cache_clear()
+
+    for graph in graphs(torch.bfloat16):
+        layers.clear()
+        torch_tensorrt_route.build_plan(graph, library, None, tmp_path / "plan")
+        assert Counter(layer.plugin.plugin_name for layer in layers) == PLUGIN_NODES[graph.name]
+        assert (tmp_path / "plan").read_bytes() == b"plan"
+    torch_tensorrt_route._register_converters.cache_clear()

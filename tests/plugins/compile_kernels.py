@@ -1,0 +1,68 @@
+"""Compile every kernel that Qwen3-8B's passes launch, for a GPU that is not here, and print what each one needs.
+
+    python -m tests.plugins.compile_kernels ARCHITECTURE
+
+It has a process of its own because a Triton that was imported to interpret cannot compile. The passes really run, on
+tensors with no storage, so each kernel is specialised just as it would be when serving.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from dspine_plugins import attention, operator
+from dspine_runtime.decoder import RoundShape
+from dspine_runtime.runner import prefill_chunks
+from dspine_runtime.state import Sampler
+from tests.support.full_size import full_size_decoder
+
+
+class AbsentGpu:
+    def __init__(self, architecture):
+        self.get_current_target = lambda: GPUTarget("cuda", architecture, 32)
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    spilled = int(usage["STACK"]) + int(usage["LOCAL"])
+    return {"name": kernel.name, "shared": kernel.metadata.shared, "registers": int(usage["REG"]), "spilled": spilled}
+
+
+def main(architecture):
+    triton.runtime.driver.set_active(AbsentGpu(architecture))
+    compiled, run = {}, triton.JITFunction.run
+
+    def compile_only(function, *arguments, warmup, **options):
+        kernel = run(function, *arguments, warmup=True, **options)
+        compiled[kernel.hash] = kernel
+
+    triton.JITFunction.run = compile_only
+    operator.runs_kernels = attention.runs_kernels = lambda tensor: True
+    trees, chains = full_size_decoder("meta"), full_size_decoder("meta", chain=True)
+    for decoder, shape in (
+        (trees, RoundShape(1, 1, Sampler.GREEDY)),
+        (trees, RoundShape(1, 64, Sampler.SAMPLED)),
+        (trees, RoundShape(2, 128, Sampler.GREEDY)),
+        (chains, RoundShape(32, 16, Sampler.FULL)),
+    ):
+        decoder.round(torch.zeros(shape.requests, dtype=torch.int32, device="meta"), shape)
+    prefill_chunks(trees, np.array([(1, 0, 2048, True)]), Sampler.GREEDY)
+    used = [name for name, each in operator.OPERATORS.items() if "kernel" in vars(each)]
+    print(json.dumps({"operators": used, "kernels": [resources(kernel) for kernel in compiled.values()]}))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,171 @@
+"""The references against the definitions that they implement, written another way."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from dspine_plugins.acceptance import Tally, accept
+from dspine_plugins.attention import tree_attention
+from dspine_plugins.noise import gumbel
+from dspine_plugins.packing import SPARE_PAGE, SPARE_SLOT, pack_trees
+from dspine_plugins.sampling import Controls, sample
+from dspine_plugins.selection import score_edges, select_tree
+from dspine_plugins.transition import top_k, transition_cache
+
+from .cases import attention_inputs, ints, packed, random_parents, transition_inputs
+
+seeds = st.integers(0, 2**31 - 1)
+
+
+def seeded(seed):
+    torch.manual_seed(seed)
+    random.seed(seed)
+
+
+def lineage(parents, row):
+    return [row] if parents[row] == row else [*lineage(parents, parents[row]), row]
+
+
+def test_transition_cache_equals_redoing_the_write_for_each_pair():
+    seeded(0)
+    inputs, write = transition_inputs(torch.float64, requests=2, block=4, hidden=24, rank=8, k=4)
+    before, gate, _, anchors, candidates, head, senders, _, _, bias, norm = inputs
+    table = transition_cache(*(x.float() if x.is_floating_point() else x for x in inputs), norm_eps=0.1)
+    for request, step, lane in itertools.product(range(2), range(1, 4), range(4)):
+        sender = senders[anchors[request] if step == 1 else candidates[request, step - 2, lane]]
+        u = before[request, step]
+        y = u + u.square().mean().sqrt() * write @ (torch.sigmoid(gate[request, step] + sender[:8] + bias) * sender[8:])
+        logits = head[candidates[request, step - 1]] @ (norm * y) / (y.square().mean() + 0.1).sqrt()
+        torch.testing.assert_close(table[request, step - 1, lane], logits.float(), atol=1e-4, rtol=1e-4)
+
+
+def test_top_k_breaks_ties_towards_the_lower_id_and_ranks_nan_last():
+    logits = torch.tensor([[1, 5, 3, 3, 3, 0], [torch.nan, 1, 2, torch.nan, 3, 0]])
+    assert top_k(logits, k=2).tolist() == [[1, 2], [2, 4]]
+
+
+@given(seeds, st.sampled_from([0, 3]))
+def test_a_tree_row_attends_as_its_own_path_would_alone(seed, window):
+    seeded(seed)
+    size, length = random.randint(1, 9), random.randint(0, 9)
+    qkv, pool, table, lengths, bounds, positions, spans = attention_inputs(torch.float32, [size], [length], 4, 2, 8)
+    mixed = tree_attention(qkv, pool, table, lengths, bounds, positions, spans, window=window, prefill=False)
+    context = pool[table[0]].flatten(0, 1)[:length].flatten(1, 2)
+    for row in range(size):
+        path = [j for j in range(size) if spans[j, 0] <= spans[row, 0] < spans[j, 1]]
+        k, v = torch.cat((context, qkv[path, 4:]))[-window:].repeat_interleave(2, 1).chunk(2, 1)
+        weights = (torch.einsum("hd,khd->hk", qkv[row, :4], k) / 8**0.5).softmax(-1)
+        torch.testing.assert_close(mixed[row], torch.einsum("hk,khd->hd", weights, v))
+
+
+def test_nan_in_one_row_reaches_only_the_rows_that_see_it():
+    seeded(1)
+    qkv, *rest, spans = attention_inputs(torch.float32, [9], [5], 4, 2, 16)
+    qkv[4] = torch.nan
+    harmed = tree_attention(qkv, *rest, spans, window=0, prefill=False).isnan().flatten(1).any(1)
+    assert harmed.tolist() == [bool(spans[4, 0] <= enter < spans[4, 1]) for enter in spans[:, 0]]
+
+
+@given(seeds)
+def test_spans_mean_ancestry_and_cells_never_collide(seed):
+    seeded(seed)
+    sizes = [random.randint(0, 12) for _ in range(3)] + [1]
+    (*_, lengths, _, _), rows = packed(sizes, [random.randint(0, 9) for _ in sizes], padding=2)
+    _, parents, positions, owners, cells, spans, bounds = (tensor.tolist() for tensor in rows)
+    for (first, end), length in zip(bounds, lengths):
+        for row in range(first, end):
+            seen = [j for j in range(first, end) if spans[j][0] <= spans[row][0] < spans[j][1]]
+            assert seen == lineage(parents, row)
+            assert positions[row] == length + len(seen) - 1
+    assert len(set(cells[:-2])) == sum(sizes)
+    assert (owners[-2:], cells[-2:]) == ([SPARE_SLOT] * 2, [SPARE_PAGE] * 2)
+
+
+@given(seeds, st.integers(1, 30))
+def test_a_tree_holds_the_likeliest_paths(seed, nodes):
+    seeded(seed)
+    edges, candidates = (2 * torch.randn(1, 3, 4, 4)).log_softmax(-1), torch.arange(12).view(1, 3, 4).int()
+    scores = {(): 0.0}
+    for depth in range(3):
+        for lanes in itertools.product(range(4), repeat=depth + 1):
+            scores[lanes] = scores[lanes[:-1]] + float(edges[0, depth, lanes[-2] if depth else 0, lanes[-1]])
+    tokens, parents, found = (
+        x[0].tolist() for x in select_tree(edges, candidates, ints([99]), nodes=nodes, chain=False)
+    )
+    paths = [tuple(tokens[row] % 4 for row in lineage(parents, node)[1:]) for node in range(nodes)]
+    assert paths == sorted(scores, key=scores.get, reverse=True)[:nodes]
+    assert found == pytest.approx([scores[path] for path in paths], abs=1e-5)
+
+
+@given(seeds)
+def test_acceptance_emits_a_prefix_of_plain_decoding_whatever_the_tree(seed):
+    seeded(seed)
+    size, allowance, stop = random.randint(1, 20), random.randint(1, 6), random.randrange(6)
+    above, tokens = random_parents(size), [random.randrange(3) for _ in range(size)]
+
+    def model(output):
+        return random.Random(f"{seed}{output}").randrange(3)
+
+    paths = [[tokens[row] for row in lineage(above, node)[1:]] for node in range(size)]
+    table = torch.ones(1, 8, dtype=torch.int32)
+    rows = pack_trees(ints([tokens]), ints([above]), ints([size]), ints([0]), ints([1]), table, rows=size, page_size=4)
+    stops = (torch.arange(6) == stop).expand(2, 6)
+    picks = ints([model(path) for path in paths])
+    _, emitted, tally = accept(picks, *rows[:2], rows[-1], ints([1]), ints([0, allowance]), stops, steps=size)
+
+    tally, plain = Tally(*tally[0].tolist()), []
+    while len(plain) < allowance and stop not in plain:
+        plain.append(model(plain))
+    assert 1 <= tally.emitted <= len(plain)
+    assert emitted[0, : tally.emitted].tolist() == plain[: tally.emitted]
+    assert plain[: tally.accepted] in paths
+    assert (tally.remaining == 0) == (tally.emitted == len(plain))
+    assert tally.accepted == tally.emitted - 1 or not tally.remaining
+
+
+@pytest.mark.parametrize(
+    "controls",
+    [Controls(1.0), Controls(0.6), Controls(1.0, top_k=5), Controls(1.5, top_p=0.7), Controls(1.0, min_p=0.2),
+     Controls(1.2, top_k=8, top_p=0.8, min_p=0.05)],
+)  # fmt: skip
+def test_samples_follow_the_distribution_that_transformers_would_draw_from(controls):
+    warpers = pytest.importorskip("transformers.generation.logits_process")
+    seeded(0)
+    logits, draws = torch.randn(1, 24), 4000
+    scores = logits / controls.temperature
+    for warper in (
+        warpers.TopKLogitsWarper(int(min(controls.top_k, 24))),
+        warpers.TopPLogitsWarper(controls.top_p),
+        warpers.MinPLogitsWarper(controls.min_p),
+    ):
+        scores = warper(None, scores)
+    expected = scores[0].double().softmax(0) * draws
+
+    positions, tables = torch.arange(draws).int(), (torch.tensor([controls]), ints([[7, 8]]))
+    counts = sample(logits.expand(draws, -1), positions, 0 * positions, *tables, greedy=False).bincount(minlength=24)
+    assert counts[expected == 0].sum() == 0
+    assert stats.chisquare(counts[expected > 0], expected[expected > 0]).pvalue > 1e-3
+
+
+def test_noise_is_gumbel_and_independent_across_tokens_positions_and_keys():
+    keys, steps = ints([[[[0, 0]]], [[[1, 0]]], [[[0, 1]]]]), torch.arange(300).int()
+    noise = gumbel(keys, steps[:, None], steps)
+    assert stats.kstest(noise.flatten(), "gumbel_r").pvalue > 1e-3
+    for axis, size in enumerate(noise.shape):
+        neighbours = torch.stack([noise.narrow(axis, start, size - 1).flatten() for start in (0, 1)])
+        assert abs(neighbours.corrcoef()[0, 1]) < 0.01
+
+
+def test_a_drafter_that_knows_the_logits_draws_the_targets_own_token():
+    seeded(0)
+    logits, lengths, zeros = torch.randn(200, 16), torch.arange(200).int(), torch.zeros(200, dtype=torch.int32)
+    tables = torch.tensor([Controls(0.9, top_k=9, top_p=0.9)]), ints([[3, 4]])
+    candidates = torch.arange(16).int().expand(200, 1, 16)
+    edges = score_edges(logits[:, None, None].expand(200, 1, 16, 16), candidates, lengths, zeros, *tables)
+    agreement = edges[:, 0, 0].argmax(-1) == sample(logits, lengths, zeros, *tables, greedy=False)
+    assert agreement.float().mean() > 0.98

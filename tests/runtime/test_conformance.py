@@ -1,0 +1,100 @@
+"""The drafter's tensors and its acceptance. A wrong drafter still gives the right text, so text alone shows little."""
+
+import pytest
+import torch
+
+from dspine_plugins import transition
+from dspine_runtime.engine import Engine
+from dspine_runtime.models import dspine
+from dspine_trt import SamplingParams
+from tests.support.fakes import drain, run, submit
+from tests.support.kit import (
+    ACCEPTED,
+    ANSWERS,
+    CASES,
+    END_TOKENS,
+    EXPECTED,
+    PROMPTS,
+    asked,
+    check_draft,
+    ids,
+    kit_engine,
+    open_kit,
+    record_calls,
+    record_drafts,
+)
+from tests.support.streams import like_a_gpu
+
+
+@pytest.mark.parametrize("case", [0, 1])
+def test_tensors_match_the_authors(case, monkeypatch):
+    logits = []
+    monkeypatch.setattr(
+        dspine, "top_k", lambda first_pass, k: logits.append(first_pass) or transition.top_k(first_pass, k=k)
+    )
+    engine = kit_engine()
+    drafts = record_drafts(engine)
+    run(engine, PROMPTS[case], eos=END_TOKENS)
+    for round_ in (0, 1):
+        torch.testing.assert_close(
+            logits[round_][0], EXPECTED[f"dspine.case{case}.round{round_}.logits"], atol=1e-3, rtol=0
+        )
+        check_draft(case, round_, *(tensor[0] for tensor in drafts[round_]))
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["user"][:12])
+def test_tokens_text_and_acceptance_alone(kit, case):
+    result = kit.chat(asked(case["user"]), SamplingParams(max_tokens=case["max_tokens"]))
+    output = result.outputs[0]
+    assert result.prompt_token_ids == case["prompt_token_ids"]
+    assert (output.token_ids, output.text, output.finish_reason) == (case["token_ids"], case["text"], "stop")
+    assert result.speculation.accepted == [round_["accepted"] for round_ in case["rounds"]["dspine"]]
+
+
+def test_drafts_match_up_to_the_first_rejection():
+    engine = kit_engine()
+    chains = record_calls(engine.decoder.drafter, "propose")
+    for prompt in PROMPTS:
+        run(engine, prompt, eos=END_TOKENS)
+    for chain, right in zip(chains, (round_ for case in CASES for round_ in case["rounds"]["dspine"]), strict=True):
+        assert chain[0][0, 1:].tolist()[: right["accepted"] + 1] == right["drafted"][: right["accepted"] + 1]
+
+
+@pytest.mark.parametrize("gpu_settings", [False, True])
+def test_tokens_and_acceptance_in_a_mixed_batch(gpu_settings):
+    engine = kit_engine(max_batch_size=5, max_num_tokens=40)
+    if gpu_settings:
+        engine = Engine(engine.decoder, 16, like_a_gpu())
+    greedy = []
+    for index, prompt in enumerate(PROMPTS):
+        greedy.append(submit(engine, prompt, eos=END_TOKENS))
+        submit(engine, prompt[: 5 + index], max_tokens=9, temperature=1, seed=index, presence_penalty=index % 2)
+        engine.step()
+    drain(engine)
+    assert [request.tokens for request in greedy] == ANSWERS
+    assert [[round_.accepted for round_ in request.rounds] for request in greedy] == ACCEPTED
+
+
+@pytest.mark.parametrize(("drafts", "rounds"), [(15, 84), (31, 76), (63, 69), (127, 63)])
+def test_trees_need_the_rounds_that_best_first_search_does(drafts, rounds):
+    with open_kit(speculation="tree", max_draft_tokens=drafts) as llm:
+        results = llm.generate(PROMPTS)
+    assert [ids(result) for result in results] == ANSWERS
+    assert sum(len(result.speculation.accepted) for result in results) == rounds
+
+
+def test_plain_decoding_loads_no_drafter():
+    engine = kit_engine(speculation="off")
+    assert engine.decoder.drafter is None
+    assert run(engine, PROMPTS[0], eos=END_TOKENS).tokens == ANSWERS[0]
+
+
+@pytest.mark.no_gpu
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_generation_runs_wholly_on_the_interpreted_kernels(interpreted_kernels):
+    engine = kit_engine(speculation="tree", max_draft_tokens=7, max_batch_size=1)
+    drafts = record_drafts(engine)
+    request = run(engine, PROMPTS[0], max_tokens=12, temperature=0.01, top_p=0.9, min_tokens=3, seed=1)
+    check_draft(0, 0, *(tensor[0] for tensor in drafts[0]))
+    assert request.tokens == ANSWERS[0][:12]
+    assert [round_.accepted for round_ in request.rounds] == [7, 3]

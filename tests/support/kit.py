@@ -1,0 +1,95 @@
+"""The conformance kit: a tiny trained pair, and its right answers."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from dspine_runtime.drafting import Backend
+from dspine_runtime.loading import Checkpoints, load_engine
+from dspine_runtime.models.dspine import BlockGraph, ContextGraph
+from dspine_trt import LLM
+
+ROOT = Path(__file__).parents[2]
+KIT = ROOT / "tests/data/conformance"
+TARGET, DRAFTER = KIT / "target", KIT / "dspine"
+CASES = [json.loads(line) for line in (KIT / "expected.jsonl").read_text(encoding="utf-8").splitlines()]
+PROMPTS = [case["prompt_token_ids"] for case in CASES]
+ANSWERS = [case["token_ids"] for case in CASES]
+ACCEPTED = [[round_["accepted"] for round_ in case["rounds"]["dspine"]] for case in CASES]
+EXPECTED = load_file(KIT / "expected.safetensors")
+J, J_ANSWER = PROMPTS[0], ANSWERS[0]
+END_TOKENS = (258, 256)
+
+
+def open_kit(target=TARGET, draft=DRAFTER, **options):
+    return LLM(target, draft, **{"device": "cpu", "max_batch_size": 8} | options)
+
+
+def kit_engine(target=TARGET, draft=DRAFTER, **options):
+    options = {"device": "cpu", "max_batch_size": 8, "speculation": "chain"} | options
+    return load_engine(Checkpoints.open(target, draft), **options)[0]
+
+
+def asked(text):
+    return [{"role": "user", "content": text}]
+
+
+def ids(result):
+    return result.outputs[0].token_ids
+
+
+def edited(source, folder, config=None, weights=None):
+    """A copy of a model. `config` and `weights` change its settings and its tensors in place."""
+    shutil.copytree(source, folder)
+    if config:
+        values = json.loads((folder / "config.json").read_text())
+        config(values)
+        (folder / "config.json").write_text(json.dumps(values))
+    if weights:
+        tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+        weights(tensors)
+        save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def check_draft(case, round_, candidates, transitions, atol=1e-3):
+    """One request's block against the authors' tensors."""
+    name = f"dspine.case{case}.round{round_}"
+    assert candidates.tolist() == EXPECTED[f"{name}.candidates"].tolist()
+    torch.testing.assert_close(transitions.cpu(), EXPECTED[f"{name}.transitions"], atol=atol, rtol=0)
+
+
+def record_calls(owner, method):
+    """A list that gains the tensors which each call of a method returns."""
+    original, results = getattr(owner, method), []
+
+    def recording(*arguments):
+        result = original(*arguments)
+        results.append([tensor.clone() for tensor in result])
+        return result
+
+    setattr(owner, method, recording)
+    return results
+
+
+def record_drafts(engine):
+    """Each round's candidates and transitions."""
+    return record_calls(engine.decoder.drafter, "draft")
+
+
+def unpacked_drafter(engine, wrap):
+    """Give an engine's drafter `wrap` of each graph, in the plain form that can be traced."""
+    draft, drafter = Checkpoints.open(TARGET, DRAFTER).draft, engine.decoder.drafter
+    read = draft.files.reader(torch.device("cpu"), torch.float32)
+    drafter.backend = Backend("test", *(wrap(graph(draft.config, read)) for graph in (ContextGraph, BlockGraph)))
+    drafter.tables = drafter.tables._replace(search_head=drafter.tables.head)
+
+
+def with_thinking(folder):
+    """The target, with a template that takes `enable_thinking` as Qwen3's does."""
+    closing = "{% if enable_thinking is false %}<think></think>{% endif %}"
+    (edited(TARGET, folder) / "chat_template.jinja").write_text((TARGET / "chat_template.jinja").read_text() + closing)
+    return folder

@@ -1,0 +1,60 @@
+"""Graph replay and each backend on a real GPU. The kernels' own GPU tests are in `plugins/test_kernels.py`."""
+
+import pytest
+import torch
+
+from dspine_build.builder import build
+from dspine_build.toolchain import obstacle
+from dspine_trt import SamplingParams
+from dspine_trt.comparison import first_difference
+from tests.support.fakes import drain, run, submit
+from tests.support.kit import ACCEPTED, ANSWERS, DRAFTER, END_TOKENS, PROMPTS, TARGET, ids, kit_engine, open_kit
+
+pytestmark = pytest.mark.gpu
+
+ON_GPU = {"device": "cuda", "dtype": "float32", "max_batch_size": 4, "max_num_tokens": 64}
+
+
+@pytest.mark.parametrize("backend", ["torch", "tensorrt", "torch-tensorrt"])
+def test_a_backend_drafts_as_the_authors_do(tmp_path, backend):
+    if backend != "torch" and (problem := obstacle(backend, torch.device("cuda"))):
+        pytest.skip(problem)
+    build(TARGET, DRAFTER, tmp_path / "bundle", backend=backend, dtype="float32", max_batch_size=4, max_num_tokens=64)
+    with open_kit(tmp_path / "bundle", None, backend=backend, speculation="chain", **ON_GPU) as llm:
+        assert llm.setup.backend == backend
+        for results in (llm.generate(PROMPTS), [llm.generate(prompt) for prompt in PROMPTS]):
+            assert [ids(result) for result in results] == ANSWERS
+            assert [result.speculation.accepted for result in results] == ACCEPTED
+
+
+def test_replayed_trees_give_the_cpus_tokens_through_preemption_and_every_sampler():
+    kinds = [
+        {},
+        {"temperature": 1.2, "top_k": 9, "top_p": 0.9},
+        {"temperature": 1, "frequency_penalty": 0.4, "logprobs": 2},
+    ]
+    answers = []
+    for options in (ON_GPU | {"speculation": "tree", "kv_cache_tokens": 320}, {"speculation": "off"}):
+        engine = kit_engine(**options)
+        requests = [submit(engine, prompt, max_tokens=80, seed=3, **kind) for kind in kinds for prompt in PROMPTS]
+        drain(engine)
+        answers.append([request.tokens for request in requests])
+    assert answers[0] == answers[1]
+
+
+def test_a_steady_round_is_a_replay_that_allocates_nothing():
+    engine = kit_engine(**ON_GPU, speculation="off")
+    run(engine, PROMPTS[1], eos=END_TOKENS)
+    reserved, calls = torch.cuda.memory_reserved(), []
+    engine.decoder.target.head.register_forward_hook(lambda module, inputs, logits: calls.append(len(logits)))
+    assert run(engine, PROMPTS[1], eos=END_TOKENS).tokens == ANSWERS[1]
+    assert (torch.cuda.memory_reserved(), calls) == (reserved, [1]), "only prefill runs Python"
+
+
+def test_bfloat16_differs_from_plain_decoding_only_at_near_ties():
+    options, params = ON_GPU | {"dtype": "bfloat16"}, SamplingParams(max_tokens=160)
+    with open_kit(**options, speculation="tree") as fast, open_kit(**options, speculation="off") as plain:
+        results = fast.generate(PROMPTS, params)
+        differences = [first_difference(plain, *pair) for pair in zip(plain.generate(PROMPTS, params), results)]
+    assert [str(difference) for difference in differences if difference and not difference.is_rounding] == []
+    assert sum(len(result.speculation.accepted) for result in results) < 100
