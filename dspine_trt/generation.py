@@ -94,7 +94,11 @@ class Generation:
                 if following := self._step_after(step, every_step):
                     yield (step := following)
                 else:
-                    await changed.wait()
+                    try:
+                        await changed.wait()
+                    except asyncio.CancelledError:  # As with a task, cancelling the wait cancels the work.
+                        self.abort()
+                        raise
 
     def _step_after(self, previous: RequestOutput | None, every_step: bool) -> RequestOutput | None:
         step = _checked(self.snapshot(previous))

@@ -99,6 +99,8 @@ class LLM:
         self, messages: Sequence[Message], *, chat_template_kwargs: Mapping[str, Any] | None = None, **arguments: Any
     ) -> list[int]:
         """A conversation's prompt. The chat template's arguments, such as `enable_thinking`, go in either way."""
+        if not isinstance(chat_template_kwargs or {}, Mapping):
+            raise ValueError(f"chat_template_kwargs must be a mapping, not {chat_template_kwargs!r:.60}")
         return self.tokenizer.encode_chat(messages, {**(chat_template_kwargs or {}), **arguments}, self.limits.capacity)
 
     def generate_async(

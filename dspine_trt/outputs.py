@@ -13,7 +13,9 @@ class CompletionOutput:
     """One sample. The `_diff` fields hold what is new since the previous step of a stream."""
 
     def __init__(self, request: Request, since: Progress, submitted: float) -> None:
-        self._request, self._since, self._submitted = request, since, submitted
+        self._since, self._submitted = since, submitted
+        self._tokens, self._segments, self._rounds = request.tokens, request.text.segments, request.rounds
+        self._logprobs = None if request.params.logprobs is None else request.logprobs
         self.progress = request.progress
         self.index, self.finish_reason = request.index, self.progress.finish_reason
         self.stop_reason = request.stop_reason if self.finish_reason else None
@@ -21,12 +23,12 @@ class CompletionOutput:
 
     @cached_property
     def text(self) -> str:
-        return "".join(segment.text for segment in self._request.text.segments[: self.progress.segments])
+        return "".join(segment.text for segment in self._segments[: self.progress.segments])
 
     @property
     def segments_diff(self) -> list[Segment]:
         """`text_diff` in pieces, each marked with whether it was an accepted draft."""
-        return self._request.text.segments[self._since.segments : self.progress.segments]
+        return self._segments[self._since.segments : self.progress.segments]
 
     @property
     def text_diff(self) -> str:
@@ -34,11 +36,11 @@ class CompletionOutput:
 
     @cached_property
     def token_ids(self) -> list[int]:
-        return self._request.tokens[: self.progress.tokens]
+        return self._tokens[: self.progress.tokens]
 
     @property
     def token_ids_diff(self) -> list[int]:
-        return self._request.tokens[self._since.tokens : self.progress.tokens]
+        return self._tokens[self._since.tokens : self.progress.tokens]
 
     @property
     def length(self) -> int:
@@ -46,7 +48,7 @@ class CompletionOutput:
 
     @cached_property
     def logprobs(self) -> list[TokenLogprob] | None:
-        return None if self._request.params.logprobs is None else self._request.logprobs[: self.progress.tokens]
+        return None if self._logprobs is None else self._logprobs[: self.progress.tokens]
 
     @property
     def cumulative_logprob(self) -> float | None:
@@ -54,7 +56,7 @@ class CompletionOutput:
 
     @cached_property
     def speculation(self) -> Speculation:
-        return Speculation(self._request.rounds[: self.progress.rounds])
+        return Speculation(self._rounds[: self.progress.rounds])
 
     @property
     def timing(self) -> Timing:

@@ -5,7 +5,8 @@ import torch
 
 from dspine_build.builder import build
 from dspine_build.toolchain import obstacle
-from dspine_trt import SamplingParams
+from dspine_runtime.backends.parity import Parity
+from dspine_trt import LLM, SamplingParams
 from dspine_trt.comparison import first_difference
 from tests.support.fakes import drain, run, submit
 from tests.support.kit import ACCEPTED, ANSWERS, DRAFTER, END_TOKENS, PROMPTS, TARGET, ids, kit_engine, open_kit
@@ -25,6 +26,17 @@ def test_a_backend_drafts_as_the_authors_do(tmp_path, backend):
         for results in (llm.generate(PROMPTS), [llm.generate(prompt) for prompt in PROMPTS]):
             assert [ids(result) for result in results] == ANSWERS
             assert [result.speculation.accepted for result in results] == ACCEPTED
+
+
+@pytest.mark.parametrize("backend", ["torch", "tensorrt", "torch-tensorrt"])
+def test_a_default_bundle_matches_the_reference_and_accepts_well(tmp_path, backend):
+    if backend != "torch" and (problem := obstacle(backend, torch.device("cuda"))):
+        pytest.skip(problem)
+    build(TARGET, DRAFTER, tmp_path / "bundle", backend=backend, max_batch_size=1, max_num_tokens=64)
+    with LLM(tmp_path / "bundle", backend=backend) as llm:
+        assert isinstance(llm.setup.parity, Parity), llm.setup.parity
+        result = llm.generate(PROMPTS[0])
+    assert (ids(result), result.speculation.acceptance_length > 8) == (ANSWERS[0], True)
 
 
 def test_replayed_trees_give_the_cpus_tokens_through_preemption_and_every_sampler():

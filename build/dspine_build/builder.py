@@ -25,7 +25,7 @@ from dspine_runtime.versions import installed_versions
 
 from .graphs import block_graph, context_graph, max_cache_tokens
 from .staging import check_replaceable, staged
-from .toolchain import Toolchain, choose_toolchain
+from .toolchain import RTX_ARCHITECTURES, Toolchain, choose_toolchain
 
 Step = Callable[[str], AbstractContextManager[object]]
 """Shows a named stage of the build for as long as it runs."""
@@ -58,6 +58,9 @@ def build(
         positions, source = models.target.config.max_positions, models.bundle
         sizes = (source.manifest.limits if source else default_limits(positions)) | check_limits(positions, **limits)
         engine_dtype = choose_dtype(dtype, torch.device("cuda"))
+        if source and source.manifest.engines and backend == "tensorrt" and not (arch or architecture(device)):
+            arch = source.manifest.engines.architecture  # With no GPU to build for, keep the one that it was for.
+            arch = arch if arch in RTX_ARCHITECTURES else None
         toolchain = choose_toolchain(backend, arch, device)
         Tokenizer(models.target.files.folder)
         models.check_weights()
@@ -124,7 +127,7 @@ def _compare(
     read = target.files.reader(device, dtype)
     head = read(target.head_name)
     tables = Tables.build(draft.config, draft.files.reader(device, dtype), head, head)
-    return open_engines(bundle, bundle.manifest.backend, draft, read(EMBEDDING), tables).reason
+    return str(open_engines(bundle, bundle.manifest.backend, draft, read(EMBEDDING), tables).parity)
 
 
 def _identify(files: ModelFiles) -> Model:

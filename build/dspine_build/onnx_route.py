@@ -55,7 +55,8 @@ class Network:
             config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # Or it may allocate during graph capture.
             if capability:
                 config.num_compute_capabilities = 1
-                config.set_compute_capability(getattr(trt.ComputeCapability, capability), 0)
+                if not config.set_compute_capability(getattr(trt.ComputeCapability, capability), 0):
+                    raise BuildError(f"{self._library.name} cannot build for this GPU: {self._library.take_errors()}")
         profile = self._builder.create_optimization_profile()
         for spec in graph.inputs:
             profile.set_shape(spec.name, *spec.profile)
@@ -74,5 +75,4 @@ def build_plan(graph: Graph, library: TensorRT, capability: str | None, path: Pa
         export_onnx(graph, model)
         graph.module.to("meta")  # The parser holds the weights from here on.
         gc.collect()
-        library.take_errors()
         path.write_bytes(Network(library, model).build(graph, capability))

@@ -20,7 +20,10 @@ def check_replaceable(output: Path) -> None:
         return
     if not is_bundle(output):
         raise BundleError(f"output {output} exists and is not a bundle; name a new or empty folder")
-    known = {MANIFEST, *Bundle(output).manifest.files}
+    try:
+        known = {MANIFEST, *Bundle(output).manifest.files}
+    except ValueError as error:
+        raise BundleError(f"{error}; so output {output} cannot be replaced: delete it, or name another") from error
     for path in output.rglob("*"):
         if not path.is_dir() and path.relative_to(output).as_posix() not in known and path.name != ".DS_Store":
             raise BundleError(f"{path} is not part of the bundle, and a build would delete it; move it first")

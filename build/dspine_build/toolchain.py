@@ -27,7 +27,8 @@ class Toolchain(NamedTuple):
     route: Callable[[Graph, library.TensorRT, str | None, Path], None]
 
     def build_plan(self, graph: Graph, path: Path) -> None:
-        self.route(graph, self.tensorrt, self.capability, path)
+        with self.tensorrt.building():
+            self.route(graph, self.tensorrt, self.capability, path)
 
 
 def obstacle(backend: str, device: torch.device) -> str | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import shlex
+import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from rich.console import Console
 
 from dspine_build.builder import build
 from dspine_runtime.bundle import Bundle
+from dspine_runtime.errors import BuildError
 
 from ..defaults import Source, with_defaults
 from .arguments import BUILD, given
@@ -26,12 +28,19 @@ def run(arguments: Namespace) -> None:
             raise ValueError("--rebuild uses the bundle's own models, so it takes no --target or --draft")
         target, draft, output = arguments.rebuild, None, Path(arguments.output or arguments.rebuild).expanduser()
         previous = Bundle(Path(target).expanduser()).manifest
-        options = {"backend": previous.backend, "dtype": previous.dtype} | options
+        options = previous.options() | options
     else:
         target, draft = with_defaults(arguments.target, arguments.draft)
         output = Path(arguments.output or f"{Path(target).resolve().name.lower()}.dspine").expanduser()
 
-    built = build(target, draft, output, step=_step, **options)
+    try:
+        built = build(target, draft, output, step=_step, **options)
+    except (BuildError, ImportError) as error:
+        if options.get("backend", "auto") != "auto" or "arch" in options:
+            raise
+        print(f"dspine-build: building for the torch backend, since TensorRT failed: {error}", file=sys.stderr)
+        options["backend"] = "torch"
+        built = build(target, draft, output, step=_step, **options)
     manifest, engines = built.manifest, built.manifest.engines
     size = filesize.decimal(sum(file.size for file in manifest.files.values()))
     print(f"Built {output} ({size}) in {time.perf_counter() - started:.0f} s")

@@ -17,10 +17,15 @@ def run(arguments: Namespace) -> None:
         raise ValueError("--logprobs needs --json")
     samples = 1 if arguments.n is None else arguments.n
     params = SamplingParams(**sampling_options(arguments), n=samples, logprobs=arguments.logprobs)
+    if params.n > 1 and not params.effective_temperature:
+        raise ValueError("--n needs a --temperature, since greedy samples are all the same")
     text = arguments.prompt
     if text == "-":
         sys.stdin.reconfigure(encoding="utf-8-sig", newline=None)  # type: ignore[union-attr]
-        text = sys.stdin.read() if arguments.raw else sys.stdin.read().rstrip("\n")
+        try:
+            text = sys.stdin.read().rstrip("" if arguments.raw else "\n")
+        except UnicodeDecodeError as error:
+            raise ValueError(f"standard input is not UTF-8 text: {error}") from None
     if not text.strip():
         raise ValueError("the prompt is empty")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from dspine_runtime.bundle import DRAFT, ENGINES, TARGET, Bundle, is_bundle
 from dspine_runtime.device import choose_device
-from dspine_runtime.errors import GenerationError, check_integer
+from dspine_runtime.errors import BuildError, GenerationError, check_integer
 from dspine_runtime.params import SamplingParams
 
 from ..comparison import first_difference
@@ -18,7 +18,10 @@ LEAST_ACCEPTANCE = 1.2  # A drafter that is broken, or made for another model, s
 
 
 def run(arguments: Namespace) -> None:
-    options, params = given(arguments, MODEL, ENGINE), SamplingParams(max_tokens=arguments.max_tokens)
+    options, params = (
+        given(arguments, MODEL, ENGINE),
+        SamplingParams(max_tokens=check_integer("max_tokens", arguments.max_tokens, 8)),
+    )
     if arguments.bundle and arguments.model:
         raise ValueError("give either a bundle or --model")
     conversations = read_prompts(Path(arguments.prompts)) if arguments.prompts else BUILT_IN
@@ -36,7 +39,10 @@ def run(arguments: Namespace) -> None:
     with LLM(**options) as llm:
         if llm.setup.backend is None:
             raise ValueError("there is no speculation to verify; give --draft, and a speculation other than off")
-        _report("skipped" if llm.setup.backend == "torch" else "ok", "engines", llm.setup.backend_reason)
+        if isinstance(llm.setup.parity, BuildError):
+            raise llm.setup.parity
+        parity = llm.setup.parity or "on the CPU, the references themselves run"
+        _report("ok" if llm.setup.parity else "skipped", "parity", f"{llm.setup.backend} backend: {parity}")
         prompts = [llm.encode_chat(messages, enable_thinking=False) for messages in conversations]
         results, mode = llm.generate(prompts, params), llm.setup.speculation
     options.update(speculation="off", max_draft_tokens=None, backend="auto")
@@ -52,7 +58,7 @@ def run(arguments: Namespace) -> None:
     _report("FAILED" if wrong else "ok", "output", same)
 
     pooled = Speculation([round_ for result in results for round_ in result.speculation.rounds])
-    slow = bool(pooled.failed_rounds or (pooled.rounds and pooled.acceptance_length < LEAST_ACCEPTANCE))
+    slow = pooled.failed_rounds > 0 or pooled.acceptance_length < LEAST_ACCEPTANCE
     length = f"{pooled.acceptance_length:.2f} tokens a round over {len(pooled.rounds)} rounds"
     _report("FAILED" if slow else "ok", "acceptance", f"{length} ({mode}, greedy, thinking off)")
     if wrong:

@@ -1,8 +1,10 @@
 """What every operator shares: one definition that serves eager runs, tracing, export and TensorRT."""
 
+import contextlib
 import importlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from functools import cached_property
 from types import ModuleType
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -22,8 +24,21 @@ Shape = Sequence[Any]
 OPERATORS: dict[str, "Operator[..., Any]"] = {}
 
 
+_references_only = ContextVar("references_only", default=False)
+
+
+@contextlib.contextmanager
+def references_only() -> Iterator[None]:
+    """Within this, and on this thread, eager calls run their references on a GPU too."""
+    token = _references_only.set(True)
+    try:
+        yield
+    finally:
+        _references_only.reset(token)
+
+
 def runs_kernels(tensor: Tensor) -> bool:
-    return tensor.is_cuda
+    return tensor.is_cuda and not _references_only.get()
 
 
 def is_traced(tensor: Tensor) -> bool:

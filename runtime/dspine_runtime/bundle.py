@@ -5,7 +5,7 @@ import json
 import shlex
 from dataclasses import asdict, dataclass
 from pathlib import Path, PurePosixPath
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from .checkpoints.settings import Settings
 from .errors import BundleError
@@ -54,6 +54,10 @@ class Manifest:
     libraries: dict[str, str]
     files: dict[str, File]
 
+    def options(self) -> dict[str, str]:
+        """Beside the limits, what `dspine-build` must be told to build the same again."""
+        return {"backend": self.backend, "dtype": self.dtype}
+
     def write(self, folder: Path) -> None:
         (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n")
 
@@ -101,7 +105,10 @@ class Bundle:
         self.folder, self.manifest = folder, Manifest.read(folder)
 
     def check_files(self, *folders: str, checksums: bool) -> None:
-        """Check the files in `folders`: that they are there and whole, and with `checksums` every byte."""
+        """Check the files in `folders`: that they are there and whole, and every byte of the small ones.
+
+        With `checksums`, the weights and the plans are read through as well.
+        """
         for name, built in self.manifest.files.items():
             if name.partition("/")[0] not in folders:
                 continue
@@ -110,20 +117,27 @@ class Bundle:
                 self.refuse_damaged(name, "a file", "none")
             if path.stat().st_size != built.size:
                 self.refuse_damaged(name, f"{built.size} bytes", f"{path.stat().st_size} bytes")
-            if checksums and (found := File.of(path).sha256) != built.sha256:
+            if (checksums or not name.endswith((".safetensors", ".plan"))) and (
+                found := File.of(path).sha256
+            ) != built.sha256:
                 self.refuse_damaged(name, f"SHA-256 {built.sha256[:16]}", found[:16])
 
-    def refuse(self, what: str, built: object, found: object, *options: str) -> NoReturn:
+    def refuse(self, what: str, built: object, found: object, **options: object) -> NoReturn:
         """`options` are those that the rebuild needs."""
-        self._refuse(what, built, found, ["--rebuild", str(self.folder), *options])
+        self._refuse(what, built, found, _flags({"rebuild": self.folder, **options}))
 
     def refuse_damaged(self, name: str, built: object, found: object) -> NoReturn:
         """Engines can be rebuilt from the bundle. Its copies of the models can only come from their sources."""
         if name.startswith(ENGINES):
             self.refuse(name, built, found)
-        sources = ["--target", self.manifest.target.name, "--draft", self.manifest.draft.name]
-        self._refuse(name, built, found, [*sources, "--output", str(self.folder)])
+        manifest = self.manifest
+        options = {"target": manifest.target.name, "draft": manifest.draft.name, "output": self.folder}
+        self._refuse(name, built, found, _flags(options | manifest.options() | manifest.limits))
 
     def _refuse(self, what: str, built: object, found: object, arguments: list[str]) -> NoReturn:
         command = shlex.join(["dspine-build", *arguments])
         raise BundleError(f"{self.folder}: {what}: built with {built}, found {found}; run: {command}")
+
+
+def _flags(options: dict[str, Any]) -> list[str]:
+    return [word for name, value in options.items() for word in ("--" + name.replace("_", "-"), str(value))]

@@ -1,5 +1,6 @@
 """Choosing a device and a dtype, and how much cache fits there."""
 
+import logging
 import os
 from collections.abc import Iterable
 
@@ -17,6 +18,9 @@ HOST_SHARE = 0.5  # Of the machine's memory, for weights and cache. Pages are on
 def choose_device(name: str | torch.device) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+        if name == "cuda" and torch.cuda.get_device_capability() < OLDEST_GPU:
+            logging.getLogger(__name__).warning("using the CPU, since the GPU is older than sm_80")
+            name = "cpu"
     kind, colon, index = str(name).partition(":")
     if name not in ("cpu", torch.device("cpu")) and not (kind == "cuda" and (index.isdecimal() or not colon)):
         raise ValueError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}")

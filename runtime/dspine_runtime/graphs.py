@@ -1,6 +1,6 @@
 """Rounds of a few fixed shapes over one static input, which a GPU replays as CUDA graphs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -10,6 +10,7 @@ from dspine_plugins.packing import SPARE_SLOT
 
 from .decoder import Decoder, RoundShape
 from .state import Sampler, upload
+from .streams import capture
 
 
 def batch_buckets(most: int) -> list[int]:
@@ -29,7 +30,8 @@ class RoundGraphs:
         # Largest first, so that the others fit in the memory that it leaves.
         shapes = [RoundShape(size, nodes, sampler) for size in reversed(self._buckets) for sampler in reversed(Sampler)]
         self._replays = {
-            shape: self._capture(partial(decoder.round, self.slots[: shape.requests], shape)) for shape in shapes
+            shape: capture(partial(decoder.round, self.slots[: shape.requests], shape), self._device, self._memory)
+            for shape in shapes
         }
 
     def run(self, slots: Sequence[int], shape: RoundShape) -> Tensor:
@@ -40,17 +42,3 @@ class RoundGraphs:
             self.slots[:size] = upload(padded, self._device)
             self._loaded = padded
         return self._replays[shape._replace(requests=size)]()
-
-    def _capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        if self._device.type != "cuda":
-            return run
-        run()  # Compiles the kernels and sets up the engines. Every slot is the spare one, so no request is touched.
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._memory, torch.cuda.current_stream(), capture_error_mode="thread_local"):
-            report = run()
-
-        def replay() -> Tensor:
-            graph.replay()
-            return report
-
-        return replay

@@ -1,6 +1,7 @@
 """From paths and options to an engine. Everything that can be refused is refused before any weight is read."""
 
 import math
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from dspine_plugins.acceptance import MAX_NODES
 
 from .backends.choice import BACKENDS, check_engines, choose_backend
+from .backends.parity import Parity
 from .bundle import DRAFT, LIMITS, TARGET, Bundle, is_bundle
 from .checkpoints.decoder import DecoderConfig
 from .checkpoints.dspine import DSpineCheckpoint, DSpineConfig
@@ -19,7 +21,7 @@ from .decoder import Decoder
 from .device import choose_device, choose_dtype, make_current, spare_bytes
 from .drafting import BlockDrafter
 from .engine import Engine
-from .errors import check_choice, check_integer
+from .errors import BuildError, check_choice, check_integer
 from .limits import PAGE_SIZE, Limits, check_limits, default_limits, full_cache_tokens
 from .models.dspine import Tables
 from .models.linear import pack_weights
@@ -39,6 +41,9 @@ class Checkpoints:
 
     @classmethod
     def open(cls, model: Source, draft: Source | None) -> "Checkpoints":
+        for name, source in (("model", model), ("draft", draft or "")):
+            if not isinstance(source, str | os.PathLike):
+                raise ValueError(f"{name} must be a path or a hub id, not {source!r:.60}")
         if not is_bundle(Path(model).expanduser()):
             target = TargetCheckpoint(model)
             return cls(target, None if draft is None else DSpineCheckpoint(draft, target.config))
@@ -72,6 +77,7 @@ class Setup:
     max_draft_tokens: int
     backend: str | None  # None if there is no drafter to run.
     backend_reason: str
+    parity: Parity | BuildError | None = None  # How the backend compared with the reference, on a GPU.
 
 
 def load_engine(
@@ -106,13 +112,13 @@ def load_engine(
             return Engine(decoder, 1), Setup(device, dtype, "off", 0, None, "there is no drafter to run")
 
         tables = Tables.build(draft.config, draft.files.reader(device, dtype), head, target.head.weight)
-        runner, reason = choose_backend(backend, bundle, draft, target.embedding, tables)
+        runner, reason, parity = choose_backend(backend, bundle, draft, target.embedding, tables)
         modules = [module for module in (target, runner.context, runner.block) if isinstance(module, nn.Module)]
         weights = [*tables, *(weight for module in modules for weight in module.parameters())]
         fitted = _fit(sizes, [config.decoder, draft.config.decoder], weights, drafts + 1, bundle)
         drafter = BlockDrafter(draft.config, runner, target.embedding, tables, fitted, chain=speculation == "chain")
         engine = Engine(Decoder(target, drafter, fitted), drafts + 1)
-        return engine, Setup(device, dtype, speculation, drafts, runner.name, reason)
+        return engine, Setup(device, dtype, speculation, drafts, runner.name, reason, parity)
 
 
 def _settle_speculation(
@@ -141,7 +147,7 @@ def _settle_limits(given: dict[str, int], max_positions: int, bundle: Bundle | N
     built = bundle.manifest.limits
     for name in LIMITS:
         if given.get(name, 0) > built[name]:
-            bundle.refuse(name, built[name], given[name], "--" + name.replace("_", "-"), str(given[name]))
+            bundle.refuse(name, built[name], given[name], **{name: given[name]})
     return built | given
 
 

@@ -1,11 +1,14 @@
 """Queues of device work, and the way that results return without holding up the next pass."""
 
-from collections.abc import Callable
-from typing import Any, Protocol
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+
+T = TypeVar("T")
 
 
 class Event(Protocol):
@@ -79,3 +82,31 @@ class Mailboxes:
             return result
 
         return receive
+
+
+@contextlib.contextmanager
+def side_stream(device: torch.device) -> Iterator[None]:
+    """For set-up work that cannot use the default stream. All else is done before it starts, and it is done at exit."""
+    if device.type != "cuda":
+        yield
+        return
+    torch.cuda.synchronize(device)
+    with torch.cuda.stream(torch.cuda.Stream(device)):
+        yield
+    torch.cuda.synchronize(device)
+
+
+def capture(run: Callable[[], T], device: torch.device, memory: Any = None) -> Callable[[], T]:
+    """`run` as a CUDA graph on the current stream, in the pool `memory`. Each replay fills the same result."""
+    if device.type != "cuda":
+        return run
+    run()  # Compiles the kernels and sets up the engines, which cannot be done during capture.
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, memory, torch.cuda.current_stream(), capture_error_mode="thread_local"):
+        result = run()
+
+    def replay() -> T:
+        graph.replay()
+        return result
+
+    return replay

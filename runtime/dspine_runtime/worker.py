@@ -1,6 +1,7 @@
 """The thread that drives an engine, and the only way in from other threads."""
 
 import logging
+import os
 import queue
 import threading
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ class Worker:
     """If a step raises, the device's state is unknown: every request fails, and so does each later `submit`."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+        self._engine, self._process = engine, os.getpid()
         self._inbox: queue.SimpleQueue[tuple[Callable[[Request], None], Sequence[Request]]] = queue.SimpleQueue()
         self._lock = threading.Lock()  # Makes it certain that a submitted request is either refused or ended.
         self._refusal: str | None = None
@@ -25,6 +26,8 @@ class Worker:
 
     def submit(self, requests: Sequence[Request]) -> None:
         """The requests reach the engine together."""
+        if os.getpid() != self._process:
+            raise GenerationError("an LLM cannot be used after a fork; create it in the process that uses it")
         with self._lock:
             if self._refusal:
                 raise GenerationError(self._refusal)

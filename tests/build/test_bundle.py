@@ -1,5 +1,6 @@
 """Writing, moving, checking and rebuilding bundles, and running their engines on a stand-in for TensorRT."""
 
+import importlib
 import json
 import shlex
 import shutil
@@ -16,6 +17,7 @@ from dspine_runtime.backends import choice
 from dspine_runtime.bundle import Bundle
 from dspine_runtime.checkpoints.files import ModelFiles
 from dspine_runtime.errors import BuildError, BundleError
+from dspine_runtime.loading import Checkpoints
 from dspine_trt.cli import build_main
 from tests.support.kit import ACCEPTED, ANSWERS, DRAFTER, J_ANSWER, PROMPTS, TARGET, J, edited, ids, open_kit
 from tests.support.tensorrt import OnnxLibrary, real_library
@@ -35,7 +37,7 @@ def edit_manifest(bundle, section, **changes):
 
 def use_route(patch, tensorrt, route):
     toolchain = Toolchain("tensorrt", tensorrt, "sm_89", None, torch.device("cpu"), route)
-    patch.setattr(builder, "choose_toolchain", lambda *_: toolchain)
+    patch.setattr(builder, "choose_toolchain", lambda backend, *_: None if backend == "torch" else toolchain)
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +85,7 @@ def test_engines_are_taken_after_a_parity_check_and_draft_as_the_reference_does(
     with open_kit(bundle, None, speculation="chain") as llm:
         results = llm.generate(PROMPTS)
         assert llm.setup.backend == "tensorrt"
-        assert "100% of candidates" in llm.setup.backend_reason
+        assert (llm.setup.parity.shared_candidates, llm.setup.parity.transition_error < 1e-4) == (1, True)
     assert [ids(result) for result in results] == ANSWERS
     assert [result.speculation.accepted for result in results] == ACCEPTED
     assert 1 < tensorrt.opened[0].contexts <= 8, "one for each power of two"
@@ -103,11 +105,11 @@ def test_engines_that_compute_something_else_are_never_used(tensorrt, bundle, tm
     )
     shutil.copy(tmp_path / "other/engines/block.plan", bundle / "engines")
     edit_manifest(bundle, "files", **{"engines/block.plan": vars(other.manifest.files["engines/block.plan"])})
-    with pytest.raises(BuildError, match="do not match the reference"):
+    with pytest.raises(BuildError, match="does not match the reference"):
         open_kit(bundle, None, backend="tensorrt")
     with open_kit(bundle, None) as llm:
         assert llm.setup.backend == "torch"
-    assert "do not match the reference" in caplog.text
+    assert "does not match the reference" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -183,9 +185,16 @@ def test_a_failed_build_leaves_the_old_bundle_intact(bundle, monkeypatch, capsys
 
     use_route(monkeypatch, OnnxLibrary(), route)
     before = contents(bundle.parent)
-    assert build_main(["--target", str(TARGET), "--draft", str(DRAFTER), "--output", str(bundle)]) == 1
+    assert (
+        build_main(["--target", str(TARGET), "--draft", str(DRAFTER), "--output", str(bundle), "--backend", "tensorrt"])
+        == 1
+    )
     assert capsys.readouterr().err.endswith("dspine-build: error: out of memory\n")
     assert contents(bundle.parent) == before
+
+    assert build_main(["--target", str(TARGET), "--draft", str(DRAFTER), "--output", str(bundle)]) == 0
+    assert "torch backend, since TensorRT failed: out of memory" in capsys.readouterr().err
+    assert Bundle(bundle).manifest.backend == "torch"
 
 
 @pytest.mark.parametrize("can_swap", [True, False])
@@ -230,6 +239,7 @@ def test_the_command_in_a_refusal_mends_the_bundle_with_the_real_builder(bundle)
     assert build_main(shlex.split(str(refusal.value).partition("run: ")[2])[1:]) == 0
 
     after = Bundle(bundle).manifest
+    assert after.engines.architecture == "sm_89"
     assert (after.engines.version, after.limits, after.target, after.dtype) == (
         version,
         before.limits,
@@ -258,3 +268,20 @@ def test_without_tensorrt_auto_builds_for_torch_and_a_named_backend_says_what_to
     assert build(TARGET, DRAFTER, tmp_path / "bundle").manifest.backend == "torch"
     with pytest.raises(BuildError, match="`rtx` extra"):
         build(TARGET, DRAFTER, tmp_path / "bundle", backend="tensorrt")
+
+
+def test_an_edited_config_is_noticed_and_the_command_builds_the_same_bundle_again(tmp_path):
+    bundle = tmp_path / "bundle"
+    before = build(TARGET, DRAFTER, bundle, backend="torch", dtype="float32", max_batch_size=2).manifest
+    config = bundle / "target/config.json"
+    config.write_text(config.read_text().replace("1000000.0", "2000000.0"))
+    with pytest.raises(BundleError, match="target/config.json: built with SHA-256") as refusal:
+        Checkpoints.open(bundle, None)
+    assert build_main(shlex.split(str(refusal.value).partition("run: ")[2])[1:]) == 0
+    assert Bundle(bundle).manifest == before
+
+
+def test_auto_survives_a_tensorrt_that_cannot_be_imported(tensorrt, bundle, monkeypatch):
+    monkeypatch.setattr(library, "load", lambda name: importlib.import_module("libnvinfer"))
+    with open_kit(bundle, None) as llm:
+        assert (llm.setup.backend, "cannot be loaded" in llm.setup.backend_reason) == ("torch", True)

@@ -1,5 +1,7 @@
 """A real model, end to end."""
 
+from collections import Counter
+
 import pytest
 import torch
 from scipy import stats
@@ -7,14 +9,14 @@ from scipy import stats
 from dspine_trt import LLM, SamplingParams
 from dspine_trt.defaults import TARGET
 from dspine_trt.prompts import BUILT_IN
-from tests.support.kit import ids
+from tests.support.kit import asked, ids
 
 pytestmark = pytest.mark.hub
 
 
 @pytest.fixture(scope="module")
 def llm():
-    with LLM(device="cpu") as llm:
+    with LLM(device="cpu", speculation="tree", max_draft_tokens=7) as llm:
         yield llm
 
 
@@ -33,18 +35,28 @@ def test_greedy_output_equals_transformers_and_most_tokens_are_drafts(llm, peer)
     assert sum(result.speculation.acceptance_length for result in results) / 4 > 2
 
 
-def test_a_token_chosen_in_a_round_follows_the_targets_distribution(llm, peer):
-    prompt = llm.tokenizer.encode("My favourite colour", 99)
-    with torch.no_grad():
-        first = int(peer(torch.tensor([prompt])).logits[0, -1].argmax())
-        chances = peer(torch.tensor([[*prompt, first]])).logits[0, -1].double().softmax(0)
-    results = llm.generate([prompt] * 3, [SamplingParams(n=128, max_tokens=2, temperature=1, seed=s) for s in range(3)])
-    seconds = torch.tensor(
-        [out.token_ids[1] for result in results for out in result.outputs if out.token_ids[0] == first]
-    )
+def test_a_seed_gives_the_same_tokens_with_speculation_on_or_off_alone_or_in_a_batch(llm):
+    params = SamplingParams(max_tokens=24, temperature=0.9, top_p=0.95, seed=5)
+    with LLM(device="cpu", speculation="off") as plain:
+        right = [ids(result) for result in plain.chat(BUILT_IN[:3], params)]
+    assert [ids(result) for result in llm.chat(BUILT_IN[:3], params)] == right
+    assert ids(llm.chat(BUILT_IN[2], params)) == right[2]
 
-    common = chances * len(seconds) >= 5
-    counts = seconds.bincount(minlength=len(chances))
-    observed, expected = ([*x[common].tolist(), float(x[~common].sum())] for x in (counts, chances * len(seconds)))
-    assert len(observed) > 4
+
+def test_the_token_after_an_accepted_draft_follows_the_targets_distribution(llm, peer):
+    prompt = llm.encode_chat(
+        asked("Which animal do you like best? Start with the words: My favorite animal is")
+    ) + llm.tokenizer.encode("My favorite", 9)
+    results = llm.generate([prompt] * 3, [SamplingParams(n=128, max_tokens=3, temperature=1, seed=s) for s in range(3)])
+    outputs = [output for result in results for output in result.outputs]
+    ((start, _),) = Counter(tuple(output.token_ids[:2]) for output in outputs).most_common(1)
+    outputs = [output for output in outputs if tuple(output.token_ids[:2]) == start]
+    assert sum(output.speculation.accepted[0] > 0 for output in outputs) > 100
+    with torch.no_grad():
+        expected = len(outputs) * peer(torch.tensor([[*prompt, *start]])).logits[0, -1].double().softmax(0)
+
+    counts = torch.tensor([output.token_ids[2] for output in outputs]).bincount(minlength=len(expected))
+    common = expected >= 5
+    observed, expected = ([*x[common].tolist(), float(x[~common].sum())] for x in (counts, expected))
+    assert len(observed) > 2
     assert stats.chisquare(observed, expected).pvalue > 1e-3

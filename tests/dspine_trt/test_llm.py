@@ -2,6 +2,7 @@ import asyncio
 import gc
 import itertools
 import json
+import pickle
 import threading
 import time
 import weakref
@@ -51,6 +52,24 @@ def test_async_streams_share_an_event_loop(kit):
     texts, *awaited = asyncio.run(main())
     assert texts == [case["text"] for case in CASES]
     assert [ids(result) for result in awaited] == [J_ANSWER] * 2
+
+
+def test_cancelling_an_await_cancels_the_request(kit):
+    generation = kit.generate_async(J, ENDLESS)
+    with pytest.raises(TimeoutError):
+        asyncio.run(asyncio.wait_for(generation.aresult(), 0.001))
+    assert generation.result().outputs[0].finish_reason == "cancelled"
+
+
+def test_a_result_can_be_sent_to_another_process(kit):
+    result = pickle.loads(pickle.dumps(kit.chat(asked(CASES[0]["user"]), SamplingParams(logprobs=1))))
+    assert (ids(result), result.outputs[0].text, len(result.outputs[0].logprobs)) == (J_ANSWER, CASES[0]["text"], 52)
+
+
+def test_use_after_a_fork_is_refused_rather_than_left_hanging(kit, monkeypatch):
+    monkeypatch.setattr("os.getpid", lambda: -1)
+    with pytest.raises(GenerationError, match="fork"):
+        kit.generate(J)
 
 
 def test_threads_get_their_own_answers(kit):

@@ -44,6 +44,9 @@ def test_enqueue_after_a_round_trip_through_serialised_fields(operator, dtype):
     size = plugin.get_workspace_size([SimpleNamespace(desc=x, max=x.dims) for x in described[0]], [])
     workspace = torch.full((size + 256,), 255, dtype=torch.uint8)
     addresses = [[tensor.data_ptr() for tensor in tensors] for tensors in (inputs, outputs)]
+    with library.building():
+        plugin.enqueue(*described, *addresses, workspace.data_ptr(), 0)
+    assert all((output == -77).all() for output in outputs)
     plugin.enqueue(*described, *addresses, workspace.data_ptr(), 0)
 
     for found, right in zip(outputs, expected):

@@ -1,5 +1,6 @@
 """TensorRT for tests with no GPU: the real builder, and a stand-in runtime whose plans are the exported ONNX files."""
 
+import contextlib
 from types import SimpleNamespace
 
 import numpy as np
@@ -40,6 +41,9 @@ class OnnxEngine:
         self.evaluator, self.profiles, self.contexts = onnx_evaluator(model), profiles, 0
         self.values = {value.name: value.type.tensor_type for value in (*model.graph.input, *model.graph.output)}
         self.num_io_tensors, self.device_memory_size_v2 = len(self.values), 16
+
+    def create_execution_context(self, options):
+        return OnnxContext(self)
 
     def get_tensor_name(self, index):
         return list(self.values)[index]
@@ -91,6 +95,7 @@ class OnnxLibrary:
     """Stands in for `TensorRT`. Its `build_plan` is a route to the plans that it loads."""
 
     name, version = library.RTX, "9.2.0.5"
+    building = contextlib.nullcontext
     api = SimpleNamespace(TensorIOMode=SimpleNamespace(INPUT="input"))
 
     def __init__(self):
@@ -114,8 +119,8 @@ class OnnxLibrary:
         self.opened.append(OnnxEngine(model, self.profiles[model.graph.input[0].name]))
         return self.opened[-1]
 
-    def create_context(self, engine):
-        return OnnxContext(engine)
+    def context_options(self, engine):
+        return None
 
     def torch_dtype(self, dtype):
         return dtype

@@ -1,11 +1,14 @@
 """Standard TensorRT and TensorRT-RTX behind one object. All that differs between them at run time is here."""
 
+import contextlib
 import ctypes
 import functools
 import importlib
 import importlib.util
 import logging
 import tempfile
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +37,17 @@ class TensorRT:
                     errors.append(message)
 
         self.logger = Logger()
-        self.creators = register_plugins(api)
+        self._building = threading.Event()
+        self.creators = register_plugins(api, self._building)
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        self._errors.clear()
+        self._building.set()
+        try:
+            yield
+        finally:
+            self._building.clear()
 
     def take_errors(self) -> str:
         """The first error since the last call. Later ones follow from it, or only say that there is no GPU."""
@@ -48,16 +61,16 @@ class TensorRT:
     def load_engine(self, plan: bytes) -> Any:
         return self._runtime.deserialize_cuda_engine(plan)
 
-    def create_context(self, engine: Any) -> Any:
-        """An execution context whose scratch memory the caller provides."""
+    def context_options(self, engine: Any) -> Any:
+        """For `create_execution_context`, with scratch memory that the caller provides. They must outlive it."""
         strategy = self.api.ExecutionContextAllocationStrategy.USER_MANAGED
         if self.name == STANDARD:
-            return engine.create_execution_context(strategy)
+            return strategy
         config = engine.create_runtime_config()
         config.set_execution_context_allocation_strategy(strategy)
         # By default RTX swaps in faster kernels later, which would be after the graph was captured.
         config.dynamic_shapes_kernel_specialization_strategy = self.api.DynamicShapesKernelSpecializationStrategy.EAGER
-        return engine.create_execution_context(config)
+        return config
 
     @functools.cached_property
     def _runtime(self) -> Any:

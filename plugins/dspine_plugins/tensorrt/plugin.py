@@ -6,6 +6,7 @@ TensorRT's stream. Under CUDA graph capture this Python runs once, and replays r
 
 import contextlib
 import math
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,9 +29,12 @@ _DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 _ALIGNMENT = 256
 
 
-def register_plugins(trt: Any) -> dict[str, Any]:
-    """Register a creator for each operator with the library `trt`. Returns them by operator name; keep them alive."""
-    plugin_class = _plugin_class(trt)
+def register_plugins(trt: Any, building: threading.Event) -> dict[str, Any]:
+    """Register a creator for each operator with the library `trt`. Returns them by operator name; keep them alive.
+
+    While `building` is set they launch nothing: the builder times layers on made-up inputs, and ours hold addresses.
+    """
+    plugin_class = _plugin_class(trt, building)
 
     class Creator(trt.IPluginCreatorV3One):
         def __init__(self, operator: Operator[..., Any]) -> None:
@@ -53,7 +57,7 @@ def register_plugins(trt: Any) -> dict[str, Any]:
     return creators
 
 
-def _plugin_class(trt: Any) -> type:
+def _plugin_class(trt: Any, building: threading.Event) -> type:
     class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime):
         def __init__(self, operator: Operator[..., Any], attributes: dict[str, Any]) -> None:
             for base in Plugin.__bases__:
@@ -116,6 +120,8 @@ def _plugin_class(trt: Any) -> type:
             workspace: int,
             stream: int,
         ) -> None:
+            if building.is_set():
+                return
             on_gpu = torch.cuda.is_available()
             device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
 
@@ -127,7 +133,7 @@ def _plugin_class(trt: Any) -> type:
             for size, dtype in self.operator.scratch(inputs, self.attributes):
                 scratch.append(tensor_at(workspace, (size,), dtype, device))
                 workspace += _aligned(size, dtype)
-            with torch.cuda.stream(torch.cuda.ExternalStream(stream)) if on_gpu else contextlib.nullcontext():
+            with torch.cuda.stream(torch.cuda.get_stream_from_external(stream)) if on_gpu else contextlib.nullcontext():
                 self.operator.kernel.launch(
                     inputs, wrap(output_descriptions, output_addresses), scratch, **self.attributes
                 )

@@ -14,8 +14,9 @@ from ..checkpoints.dspine import DSpineCheckpoint
 from ..device import architecture, dtype_name
 from ..drafting import Backend
 from ..errors import BuildError, BundleError
+from ..limits import default_limits
 from ..models.dspine import Tables
-from .parity import check_parity
+from .parity import PARITY_CACHE_TOKENS, Parity, check_parity
 from .plans import plan_backend
 from .pytorch import torch_backend
 
@@ -27,14 +28,18 @@ log = logging.getLogger(__name__)
 class Choice(NamedTuple):
     backend: Backend
     reason: str
+    parity: Parity | BuildError | None  # None on the CPU, where the references themselves run.
 
 
 def check_engines(bundle: Bundle, name: str, device: torch.device, dtype: torch.dtype) -> library.TensorRT:
     """Refuse engines that do not suit this machine, without opening them. Returns the library that does."""
     engines = bundle.manifest.engines
     if engines is None or name not in ("auto", bundle.manifest.backend):
-        bundle.refuse("backend", bundle.manifest.backend, name, "--backend", name)
-    installed = library.installed_version(engines.library)
+        bundle.refuse("backend", bundle.manifest.backend, name, backend=name)
+    try:
+        installed = library.installed_version(engines.library)
+    except (ImportError, OSError) as error:
+        raise BundleError(f"{engines.library} is installed, but cannot be loaded: {error}") from error
     if installed != engines.version:
         bundle.refuse(engines.library, engines.version, installed or "none installed")
     if engines.plugins != PLUGIN_VERSION:
@@ -44,7 +49,7 @@ def check_engines(bundle: Bundle, name: str, device: torch.device, dtype: torch.
     if engines.architecture not in (None, found):
         bundle.refuse("GPU architecture", engines.architecture, found)
     if engines.dtype != dtype_name(dtype):
-        bundle.refuse("dtype", engines.dtype, dtype_name(dtype), "--dtype", dtype_name(dtype))
+        bundle.refuse("dtype", engines.dtype, dtype_name(dtype), dtype=dtype_name(dtype))
     return library.load(engines.library)
 
 
@@ -57,7 +62,7 @@ def open_engines(bundle: Bundle, name: str, draft: DSpineCheckpoint, embedding: 
     backend = plan_backend(bundle.manifest.backend, tensorrt, context, block, device)
     reference = torch_backend(draft.config, draft.files.reader(device, dtype))
     parity = check_parity(draft.config, backend, reference, embedding, tables, bundle.manifest.limits)
-    return Choice(backend, f"the engines match the reference: {parity}")
+    return Choice(backend, "its engines match the reference", parity)
 
 
 def reason_for_torch(name: str, bundle: Bundle | None, device: torch.device) -> str | None:
@@ -76,10 +81,19 @@ def choose_backend(
     if reason is None and bundle:
         try:
             return open_engines(bundle, name, draft, embedding, tables)
-        except (BuildError, BundleError) as error:
+        except (RuntimeError, BundleError) as error:
             if name != "auto":
                 raise
             reason = str(error)
             log.warning("using the torch backend: %s", reason)
-    read = draft.files.reader(device, embedding.dtype)
-    return Choice(torch_backend(draft.config, read, compiled=device.type == "cuda"), str(reason))
+    modules = torch_backend(draft.config, draft.files.reader(device, embedding.dtype))
+    if device.type != "cuda":
+        return Choice(modules, str(reason), None)
+    parity: Parity | BuildError
+    try:
+        parity = check_parity(draft.config, modules, modules, embedding, tables, default_limits(PARITY_CACHE_TOKENS))
+    except BuildError as error:  # There is nothing left to fall back on, and poor drafts cost only speed.
+        parity = error
+        log.warning("%s", error)
+    # The context graph has no glue between its kernels for a compiler to fuse.
+    return Choice(modules._replace(block=torch.compile(modules.block)), str(reason), parity)

@@ -1,9 +1,13 @@
 """Does a backend compute what the PyTorch modules do? Wrong drafts still give right text, so only this can tell."""
 
+import contextlib
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from dspine_plugins.operator import references_only
 
 from ..checkpoints.dspine import DSpineConfig
 from ..drafting import Backend, BlockDrafter
@@ -11,6 +15,7 @@ from ..errors import BuildError
 from ..limits import Limits
 from ..models.dspine import Tables
 from ..state import Batch
+from ..streams import capture, side_stream
 
 PARITY_CACHE_TOKENS = 96
 _TOLERANCE = {torch.float32: 5e-3, torch.bfloat16: 6e-2}  # Of the norm of the reference.
@@ -33,7 +38,10 @@ class Parity(NamedTuple):
 def check_parity(
     config: DSpineConfig, backend: Backend, reference: Backend, embedding: Tensor, tables: Tables, built: dict[str, int]
 ) -> Parity:
-    """Run both on the same seeded input, within the limits `built`. Raises BuildError if they differ."""
+    """Run both on the same seeded input, within the limits `built`. Raises BuildError if they differ.
+
+    `reference` must be the PyTorch modules. They run their operators' references, and so no kernel of ours.
+    """
     device, generator = embedding.device, torch.Generator().manual_seed(0)
     requests, length = min(2, built["max_batch_size"]), min(40, built["max_seq_len"])
     limits = Limits(requests, length, length, PARITY_CACHE_TOKENS)
@@ -47,12 +55,16 @@ def check_parity(
     positions, cells = positions.to(device, torch.int32), cells.to(device, torch.int32)
 
     results = []
-    for runner in (backend, reference):
+    for runner, mode in ((backend, contextlib.nullcontext()), (reference, references_only())):
         drafter = BlockDrafter(config, runner, embedding, tables, limits, chain=True)
-        for request in range(requests):
-            for rows in torch.arange(length, device=device).split(built["max_num_tokens"]):
-                drafter.observe(taps[request, rows], positions[rows], cells[request, rows])
-        results.append((drafter.pools.flatten(1, 2)[:, cells], *(tensor.clone() for tensor in drafter.draft(batch))))
+        with mode, side_stream(device):
+            for request in range(requests):
+                for rows in torch.arange(length, device=device).split(built["max_num_tokens"]):
+                    drafter.observe(taps[request, rows], positions[rows], cells[request, rows])
+            draft = partial(drafter.draft, batch)
+            replay = capture(draft, device) if runner is backend else draft  # As it will be served.
+            drafts = replay()
+            results.append((drafter.pools.flatten(1, 2)[:, cells], *(tensor.clone() for tensor in drafts)))
     (kv, candidates, transitions), (right_kv, right_candidates, right_transitions) = results
 
     # Compare the pairs of tokens that both tables hold, whichever lanes they are in.
@@ -68,7 +80,7 @@ def check_parity(
     tolerance = _TOLERANCE[embedding.dtype]
     close = parity.context_error <= tolerance and parity.transition_error <= tolerance
     if not close or parity.shared_candidates < _SHARED_CANDIDATES:
-        raise BuildError(f"the {backend.name} engines do not match the reference: {parity}")
+        raise BuildError(f"the {backend.name} backend does not match the reference: {parity}")
     return parity
 
 

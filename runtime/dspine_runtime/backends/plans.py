@@ -27,6 +27,7 @@ class Plan:
         self._engine = library.load_engine(path.read_bytes())
         if self._engine is None:
             raise BuildError(f"{library.name} could not load {path.name}: {library.take_errors()}")
+        self._options = library.context_options(self._engine)
         names = [self._engine.get_tensor_name(index) for index in range(self._engine.num_io_tensors)]
         self._inputs = [n for n in names if self._engine.get_tensor_mode(n) == library.api.TensorIOMode.INPUT]
         self._outputs = [name for name in names if name not in self._inputs]
@@ -60,7 +61,7 @@ class Plan:
         return len(self._buffers[self._inputs[0]])
 
     def _bind(self, shapes: list[tuple[int, ...]], resident: tuple[Tensor, ...]) -> tuple[Any, list[Tensor]]:
-        context = self._library.create_context(self._engine)
+        context = self._engine.create_execution_context(self._options)
         if context is None:
             raise BuildError(f"{self._library.name} could not set up an engine: {self._library.take_errors()}")
         context.set_device_memory(self._scratch.data_ptr(), len(self._scratch))

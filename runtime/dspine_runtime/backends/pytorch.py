@@ -1,7 +1,5 @@
 """The drafter's graphs as PyTorch modules."""
 
-import torch
-
 from ..checkpoints.dspine import DSpineConfig
 from ..checkpoints.files import Reader
 from ..drafting import Backend
@@ -9,9 +7,8 @@ from ..models.dspine import BlockGraph, ContextGraph
 from ..models.linear import pack_weights
 
 
-def torch_backend(config: DSpineConfig, read: Reader, *, compiled: bool = False) -> Backend:
-    """`compiled` fuses the glue between the block's kernels. The context graph has none."""
+def torch_backend(config: DSpineConfig, read: Reader) -> Backend:
     context, block = ContextGraph(config, read), BlockGraph(config, read)
     pack_weights(context)
     pack_weights(block)
-    return Backend("torch", context, torch.compile(block) if compiled else block)
+    return Backend("torch", context, block)
