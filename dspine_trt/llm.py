@@ -7,9 +7,10 @@ from typing import Any, Self, overload
 import numpy as np
 import torch
 
-from dspine_runtime.engine import Engine
+from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_runtime.errors import GenerationError, check_integer
-from dspine_runtime.loading import Checkpoints, load_engine
+from dspine_runtime.loading import load_engine
+from dspine_runtime.options import settle
 from dspine_runtime.params import SamplingParams
 from dspine_runtime.request import Request
 from dspine_runtime.text.template import Message
@@ -44,12 +45,16 @@ class LLM:
         max_seq_len: int | None = None,
         max_num_tokens: int | None = None,
         kv_cache_tokens: int | None = None,
+        quantization: str | None = None,
+        draft_precision: str = "auto",
+        copy_drafts: bool | None = None,
+        calibrate: bool | None = None,
     ) -> None:
         checkpoints = Checkpoints.open(*with_defaults(model, draft))
         self.tokenizer = Tokenizer(checkpoints.target.files.folder)
         self._end_tokens, self._generation = checkpoints.target.end_tokens, checkpoints.target.generation
         self._vocabulary = checkpoints.target.config.decoder.vocabulary
-        engine, self.setup = load_engine(
+        options = settle(
             checkpoints,
             device=device,
             dtype=dtype,
@@ -60,10 +65,12 @@ class LLM:
             max_seq_len=max_seq_len,
             max_num_tokens=max_num_tokens,
             kv_cache_tokens=kv_cache_tokens,
+            quantization=quantization,
+            draft_precision=draft_precision,
+            copy_drafts=copy_drafts,
+            calibrate=calibrate,
         )
-        self._serve(engine)
-
-    def _serve(self, engine: Engine) -> None:
+        engine, self.setup = load_engine(checkpoints, options)
         self.limits, self._worker = engine.limits, Worker(engine)
         self._finalizer = weakref.finalize(self, self._worker.close)
 

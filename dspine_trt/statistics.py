@@ -34,6 +34,11 @@ class Speculation:
         return [sum(count > at for count in accepted) / len(accepted) for at in range(max(accepted, default=0))]
 
     @property
+    def plain_rounds(self) -> int:
+        """Rounds that verified no draft: speculation was off, or would have lost time."""
+        return self.drafted.count(0)
+
+    @property
     def failed_rounds(self) -> int:
         """Rounds in which the drafter's numbers were not finite. They cost speed, and do not change the output."""
         return sum(round_.draft_failed for round_ in self.rounds)

@@ -14,6 +14,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_measurements(tmp_path_factory):
+    """Timings taken on a machine that is busy with tests must not be kept for real use."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DSPINE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA device")

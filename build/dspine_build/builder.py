@@ -13,13 +13,14 @@ import torch
 from dspine_plugins.operator import PLUGIN_VERSION
 from dspine_runtime.backends.choice import open_engines
 from dspine_runtime.bundle import DRAFT, ENGINES, TARGET, Bundle, Engines, File, Manifest, Model, plan_name
-from dspine_runtime.checkpoints.dspine import DSpineCheckpoint
+from dspine_runtime.checkpoints.dspine import DSpineConfig, choose_precision
 from dspine_runtime.checkpoints.files import ModelFiles, Source
+from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_runtime.checkpoints.target import EMBEDDING, TargetCheckpoint
 from dspine_runtime.device import architecture, choose_device, choose_dtype, dtype_name, make_current
 from dspine_runtime.limits import check_limits, default_limits
-from dspine_runtime.loading import Checkpoints
 from dspine_runtime.models.dspine import Tables
+from dspine_runtime.options import check_quantization
 from dspine_runtime.text.tokenizer import Tokenizer
 from dspine_runtime.versions import installed_versions
 
@@ -44,6 +45,8 @@ def build(
     *,
     backend: str = "auto",
     dtype: str = "auto",
+    draft_precision: str = "auto",
+    quantization: str | None = None,
     arch: str | None = None,
     step: Step = lambda _: contextlib.nullcontext(),
     **limits: int | None,
@@ -58,6 +61,10 @@ def build(
         positions, source = models.target.config.max_positions, models.bundle
         sizes = (source.manifest.limits if source else default_limits(positions)) | check_limits(positions, **limits)
         engine_dtype = choose_dtype(dtype, torch.device("cuda"))
+        precision = choose_precision(draft_precision, models.draft.config, exact=engine_dtype == torch.float32)
+        config = models.draft.config.at(precision)
+        if quantization is not None:
+            models.target.config.decoder.narrowed(check_quantization(quantization))
         if source and source.manifest.engines and backend == "tensorrt" and not (arch or architecture(device)):
             arch = source.manifest.engines.architecture  # With no GPU to build for, keep the one that it was for.
             arch = arch if arch in RTX_ARCHITECTURES else None
@@ -77,7 +84,9 @@ def build(
         }
         try:
             engines, files = (
-                _compile(toolchain, models.draft, engine_dtype, sizes, folder, step) if toolchain else (None, {})
+                _compile(toolchain, config, models.draft.files, engine_dtype, sizes, folder, step)
+                if toolchain
+                else (None, {})
             )
             with step("Copying the models"):
                 files |= {name: copy.result() for name, copy in copies.items()}
@@ -86,6 +95,8 @@ def build(
         manifest = Manifest(
             backend=toolchain.backend if toolchain else "torch",
             dtype=dtype,
+            draft_precision=draft_precision,
+            quantization=quantization,
             target=source.manifest.target if source else _identify(models.target.files),
             draft=source.manifest.draft if source else _identify(models.draft.files),
             limits=sizes,
@@ -98,7 +109,8 @@ def build(
         if engines and architecture(device) and engines.architecture == architecture(device):
             with step("Comparing the engines with the reference"):
                 built = replace(
-                    built, check=_compare(Bundle(folder), models.target, models.draft, device, engine_dtype)
+                    built,
+                    check=_compare(Bundle(folder), models.target, config, models.draft.files, device, engine_dtype),
                 )
         elif engines:
             built = replace(built, check="not run, for want of a suitable GPU; they are checked each time they load")
@@ -106,28 +118,44 @@ def build(
 
 
 def _compile(
-    toolchain: Toolchain, draft: DSpineCheckpoint, dtype: torch.dtype, limits: dict[str, int], folder: Path, step: Step
+    toolchain: Toolchain,
+    config: DSpineConfig,
+    draft: ModelFiles,
+    dtype: torch.dtype,
+    limits: dict[str, int],
+    folder: Path,
+    step: Step,
 ) -> tuple[Engines, dict[str, File]]:
     (folder / ENGINES).mkdir()
     files = {}
     for name, describe in (("context", context_graph), ("block", block_graph)):
         with step(f"Building the {name} engine"):
             path = folder / plan_name(name)
-            toolchain.build_plan(describe(draft.config, draft.files.reader(toolchain.device, dtype), limits), path)
+            toolchain.build_plan(describe(config, draft.reader(toolchain.device, dtype), limits), path)
             files[plan_name(name)] = File.of(path)
-    tensorrt, cache = toolchain.tensorrt, max_cache_tokens(draft.config, limits)
+    tensorrt, cache = toolchain.tensorrt, max_cache_tokens(config, limits)
     return Engines(
-        tensorrt.name, tensorrt.version, PLUGIN_VERSION, toolchain.architecture, dtype_name(dtype), cache
+        tensorrt.name,
+        tensorrt.version,
+        PLUGIN_VERSION,
+        toolchain.architecture,
+        dtype_name(dtype),
+        config.precision,
+        cache,
     ), files
 
 
 def _compare(
-    bundle: Bundle, target: TargetCheckpoint, draft: DSpineCheckpoint, device: torch.device, dtype: torch.dtype
+    bundle: Bundle,
+    target: TargetCheckpoint,
+    config: DSpineConfig,
+    draft: ModelFiles,
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> str:
-    read = target.files.reader(device, dtype)
-    head = read(target.head_name)
-    tables = Tables.build(draft.config, draft.files.reader(device, dtype), head, head)
-    return str(open_engines(bundle, bundle.manifest.backend, draft, read(EMBEDDING), tables).parity)
+    read, head = draft.reader(device, dtype), target.files.tensor(target.head_name).to(device, dtype)
+    embedding, tables = target.files.tensor(EMBEDDING).to(device, dtype), Tables.build(config, read, head, (head,))
+    return str(open_engines(bundle, bundle.manifest.backend, config, read, embedding, tables).parity)
 
 
 def _identify(files: ModelFiles) -> Model:

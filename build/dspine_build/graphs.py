@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from dspine_plugins.acceptance import MAX_NODES
 from dspine_runtime.backends.parity import PARITY_CACHE_TOKENS
 from dspine_runtime.checkpoints.dspine import DSpineConfig
 from dspine_runtime.checkpoints.files import Reader
@@ -63,7 +64,7 @@ def max_cache_tokens(config: DSpineConfig, limits: dict[str, int]) -> int:
 
 def context_graph(config: DSpineConfig, read: Reader, limits: dict[str, int]) -> Graph:
     module = ContextGraph(config, read).eval()
-    rows = Axis("rows", config.block, max(limits["max_num_tokens"], limits["max_batch_size"] * config.block))
+    rows = Axis("rows", 64, max(limits["max_num_tokens"], limits["max_batch_size"] * MAX_NODES))
     inputs = [
         Input("taps", module.norm.dtype, (rows, len(config.taps) * config.decoder.hidden)),
         Input("rotation", torch.float32, (rows, 2, config.decoder.head_dim)),
@@ -77,16 +78,20 @@ def block_graph(config: DSpineConfig, read: Reader, limits: dict[str, int]) -> G
     width = -(-limits["max_seq_len"] // PAGE_SIZE)
     pages = Axis("pages", width + 1, max_cache_tokens(config, limits) // PAGE_SIZE + 1)
     dtype, vocabulary = module.bias.dtype, decoder.vocabulary
+    narrow = (
+        Input("words", torch.int32, (vocabulary, decoder.hidden // 4)),
+        Input("scales", torch.float32, (vocabulary, 1)),
+    )
     inputs = [
         Input("embeddings", dtype, (requests, config.block, decoder.hidden)),
         Input("rotation", torch.float32, (requests, config.block, 2, decoder.head_dim)),
         Input("anchors", torch.int32, (requests,)),
         Input("lengths", torch.int32, (requests,)),
         Input("page_table", torch.int32, (requests, Axis("table_width", width, width))),
-        Input("search_head", dtype, (vocabulary, decoder.hidden)),
         Input("head", dtype, (vocabulary, decoder.hidden)),
         Input("senders", dtype, (vocabulary, 2 * config.rank)),
         Input("receivers", dtype, (vocabulary, config.rank)),
+        *(narrow if decoder.narrow else [Input("search_head", dtype, (vocabulary, decoder.hidden))]),
         *(Input(f"pools_{layer}", dtype, (pages, PAGE_SIZE, *decoder.cell_shape)) for layer in range(decoder.layers)),
     ]
     return Graph("block", module, inputs, ["candidates", "transitions"])

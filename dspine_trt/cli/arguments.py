@@ -10,7 +10,11 @@ from ..defaults import TARGET
 
 Options = dict[str, tuple[Callable[[str], Any], str]]
 
-_DTYPE: Options = {"dtype": (str, "bfloat16 or float32 (default: bfloat16 on a GPU, float32 on a CPU)")}
+_PRECISION: Options = {
+    "dtype": (str, "bfloat16 or float32 (default: bfloat16 on a GPU, float32 on a CPU)"),
+    "draft_precision": (str, "int8 or full; the output is the same (default: int8, but full for float32 chains)"),
+    "quantization": (str, "fp8 narrows the target's weights, which changes its output"),
+}
 LIMITS: Options = {
     "max_batch_size": (int, f"requests that run together (default: {DEFAULT_BATCH_SIZE})"),
     "max_seq_len": (int, "tokens in a prompt and its output (default: the model's limit)"),
@@ -22,10 +26,12 @@ MODEL: Options = {
 }
 ENGINE: Options = {
     "device": (str, "cpu, cuda or cuda:N (default: a GPU if there is one)"),
-    **_DTYPE,
+    **_PRECISION,
     "backend": (str, "auto, tensorrt, torch-tensorrt or torch (default: auto)"),
     "speculation": (str, "auto, off, chain or tree (default: auto)"),
-    "max_draft_tokens": (int, "drafts verified in a round"),
+    "max_draft_tokens": (int, "the most drafts that a request verifies in a round"),
+    "copy_drafts": (bool, "add spans from the prompt and the output to trees (default: on)"),
+    "calibrate": (bool, "learn which drafts get accepted (default: on)"),
     **LIMITS,
     "kv_cache_tokens": (int, "tokens that the cache holds (default: what fits)"),
 }
@@ -43,7 +49,7 @@ SAMPLING: Options = {
 }
 BUILD: Options = {
     "backend": (str, "tensorrt, torch-tensorrt or torch (default: tensorrt if it is installed, or else torch)"),
-    **_DTYPE,
+    **_PRECISION,
     "arch": (
         str,
         "with TensorRT-RTX, the GPU to build for, such as sm_89 (default: this one, or any if there is none)",
@@ -60,6 +66,11 @@ class _Parser(argparse.ArgumentParser):
 def given(arguments: argparse.Namespace, *groups: Options) -> dict[str, Any]:
     """The options of `groups` that the user set."""
     return {name: value for group in groups for name in group if (value := getattr(arguments, name, None)) is not None}
+
+
+def without_drafting(options: dict[str, Any]) -> dict[str, Any]:
+    drafting = "backend", "max_draft_tokens", "draft_precision", "copy_drafts", "calibrate"
+    return {name: value for name, value in options.items() if name not in drafting} | {"speculation": "off"}
 
 
 def sampling_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -118,6 +129,9 @@ def build_parser() -> argparse.ArgumentParser:
 def _add(parser: argparse.ArgumentParser, title: str, options: Options) -> argparse._ArgumentGroup:
     group = parser.add_argument_group(title)
     for name, (kind, summary) in options.items():
-        placeholder = "N" if kind is int else "X" if kind is float else None
-        group.add_argument("--" + name.replace("_", "-"), type=kind, metavar=placeholder, help=summary)
+        flag, placeholder = "--" + name.replace("_", "-"), "N" if kind is int else "X" if kind is float else None
+        if kind is bool:
+            group.add_argument(flag, action=argparse.BooleanOptionalAction, help=summary)
+        else:
+            group.add_argument(flag, type=kind, metavar=placeholder, help=summary)
     return group

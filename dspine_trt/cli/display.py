@@ -58,6 +58,8 @@ def _summary(llm: LLM, output: CompletionOutput) -> str:
         ]
     else:
         parts.append(f"no speculation, on {llm.setup.device}")
+    if llm.setup.backend and speculation.plain_rounds:
+        parts.append(f"no drafts in {speculation.plain_rounds} of {len(speculation.rounds)} rounds")
     if speculation.failed_rounds:
         parts.append(f"the drafter gave NaN in {speculation.failed_rounds} rounds")
     if output.finish_reason == "length":
@@ -77,7 +79,7 @@ def _as_json(llm: LLM, result: RequestOutput, arguments: Namespace) -> dict[str,
         }
         for output in result.outputs
     ]
-    names = "accepted", "drafted", "acceptance_length", "acceptance_by_position", "failed_rounds"
+    names = "accepted", "drafted", "acceptance_length", "acceptance_by_position", "plain_rounds", "failed_rounds"
     return {
         "prompt_token_ids": result.prompt_token_ids,
         "enable_thinking": arguments.thinking,

@@ -8,9 +8,10 @@ from rich import filesize
 
 from dspine_build.toolchain import obstacle
 from dspine_runtime.backends.choice import check_engines, reason_for_torch
-from dspine_runtime.device import architecture, choose_device, choose_dtype, host_memory
+from dspine_runtime.checkpoints.pair import Checkpoints
+from dspine_runtime.device import architecture, choose_device, choose_dtype
 from dspine_runtime.errors import BundleError
-from dspine_runtime.loading import Checkpoints
+from dspine_runtime.memory import host_memory
 from dspine_runtime.versions import LIBRARIES, installed_versions
 
 from ..defaults import with_defaults
@@ -73,7 +74,7 @@ def _plan(arguments: Namespace, device: torch.device) -> dict[str, str]:
         bundle = models.bundle
     if (reason := reason_for_torch("auto", bundle, device)) is None and bundle:
         try:
-            check_engines(bundle, "auto", device, choose_dtype(bundle.manifest.dtype, device))
+            check_engines(bundle, "auto", device, choose_dtype(bundle.manifest.dtype, device), None)
             return rows | {"backend": f"{bundle.manifest.backend}, once its engines have matched the reference"}
         except BundleError as error:
             reason = str(error)

@@ -12,7 +12,7 @@ from ..comparison import first_difference
 from ..llm import LLM
 from ..prompts import BUILT_IN, read_prompts
 from ..statistics import Speculation
-from .arguments import ENGINE, MODEL, given
+from .arguments import ENGINE, MODEL, given, without_drafting
 
 LEAST_ACCEPTANCE = 1.2  # A drafter that is broken, or made for another model, stays near 1.
 
@@ -36,6 +36,7 @@ def run(arguments: Namespace) -> None:
         if bundle.manifest.engines and choose_device(options.get("device", "auto")).type == "cuda":
             options.setdefault("backend", bundle.manifest.backend)  # Asked for by name, it cannot fall back.
 
+    options.setdefault("speculation", "chain")  # The mode that published figures are for.
     with LLM(**options) as llm:
         if llm.setup.backend is None:
             raise ValueError("there is no speculation to verify; give --draft, and a speculation other than off")
@@ -45,8 +46,7 @@ def run(arguments: Namespace) -> None:
         _report("ok" if llm.setup.parity else "skipped", "parity", f"{llm.setup.backend} backend: {parity}")
         prompts = [llm.encode_chat(messages, enable_thinking=False) for messages in conversations]
         results, mode = llm.generate(prompts, params), llm.setup.speculation
-    options.update(speculation="off", max_draft_tokens=None, backend="auto")
-    with LLM(**options) as llm:
+    with LLM(**without_drafting(options)) as llm:
         plain = llm.generate(prompts, params)
         differences = [first_difference(llm, right, found) for right, found in zip(plain, results)]
 

@@ -1,39 +1,15 @@
-"""From a table of transitions to a tree of drafts."""
+"""From scored edges and a copied span to a tree of drafts."""
 
 import heapq
+import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from .noise import gumbel
-from .operator import like_first, operator
+from .operator import operator
 
-FILTERED = 4.0
-"""Taken off the score of a draft that fails a request's filters. It is finite because the target may rank otherwise."""
-
-
-@operator(shapes=like_first, kernel="edges")
-def score_edges(
-    transitions: Tensor, candidates: Tensor, lengths: Tensor, slots: Tensor, controls: Tensor, keys: Tensor
-) -> Tensor:
-    """Turn transition logits [requests, depth, k, k] into log-probabilities of being the target's choice.
-
-    A sampled request's edges get its temperature, its filters and the very noise that the target will use.
-    The anchor of a request is at position `lengths`. A logit that is not finite counts as 0.
-    """
-    temperature, top_k, top_p, min_p, *_ = controls[slots][:, None, None, None].unbind(-1)
-    logits = transitions.nan_to_num(0, 0, 0)
-    if (temperature > 0).any():
-        scaled = logits / temperature.where(temperature > 0, 1)
-        weights = (scaled - scaled.amax(-1, keepdim=True)).exp()
-        likelier = scaled[..., None, :] > scaled[..., None]
-        ranked = likelier.sum(-1) < top_k
-        ahead = (weights[..., None, :] * likelier).sum(-1)
-        kept = ranked & (ahead <= top_p * (weights * ranked).sum(-1, keepdim=True)) & (weights >= min_p)
-        depths = torch.arange(1, candidates.shape[1] + 1, dtype=torch.int32, device=lengths.device)
-        noise = gumbel(keys[slots][:, None, None], (lengths[:, None] + depths)[..., None], candidates)
-        logits = torch.where(temperature > 0, scaled + noise[:, :, None] - FILTERED * ~kept, logits)
-    return logits.log_softmax(-1)
+LEAST_CHANCE = 1e-30
 
 
 @operator(
@@ -42,25 +18,59 @@ def score_edges(
     kernel="select",
 )
 def select_tree(
-    edges: Tensor, candidates: Tensor, anchors: Tensor, *, nodes: int, chain: bool
+    edges: Tensor,
+    candidates: Tensor,
+    anchors: Tensor,
+    copy_tokens: Tensor | None,
+    copy_lanes: Tensor | None,
+    copy_chances: Tensor | None,
+    copy_shares: Tensor | None,
+    *,
+    nodes: int,
+    chain: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Grow each request's `nodes` likeliest paths, or with `chain` follow only the best child at each step.
+
+    Along a copied span (see `Copy`), the target is taken to copy with probability `copy_shares` [requests, span], and
+    otherwise to choose as the drafter expects. So the span shares nodes with the table's paths, and may run deeper.
 
     Returns tokens, parents and path log-probabilities, each [requests, nodes], best first, so any prefix is a tree.
     Node 0 is the anchor, and its own parent. The table must hold as many paths as are asked for.
     """
+    fields = [field.tolist() for field in (copy_tokens, copy_lanes, copy_chances, copy_shares) if field is not None]
     trees = []
-    for table, ids, anchor in zip(edges.tolist(), candidates.tolist(), anchors.tolist()):
-        tree = [(anchor, 0, 0.0)]
-        frontier: list[tuple[float, int, int, int]] = []
-        cost, lane, depth = 0.0, 0, 0
-        for node in range(nodes - 1):
-            if chain:
-                frontier.clear()
-            for child, edge in enumerate(table[depth][lane] if depth < len(table) else ()):
-                heapq.heappush(frontier, (cost - edge, node, child, depth + 1))
-            cost, parent, lane, depth = heapq.heappop(frontier)
-            tree.append((ids[depth - 1][lane], parent, -cost))
-        trees.append(list(zip(*tree)))
+    for request, (ids, anchor) in enumerate(zip(candidates.tolist(), anchors.tolist())):
+        span = list(zip(*(field[request] for field in fields)))
+        trees.append(list(zip(*_grow(edges[request].cpu(), ids, anchor, span, nodes, chain))))
     tokens, parents, scores = zip(*trees)
     return anchors.new_tensor(tokens), anchors.new_tensor(parents), edges.new_tensor(scores)
+
+
+def _grow(
+    edges: Tensor, ids: list[list[int]], anchor: int, span: list[tuple[int, int, float, float]], nodes: int, chain: bool
+) -> list[tuple[int, int, float]]:
+    """Each node offers the heap only its best child that is not yet in the tree."""
+    table, k = edges.numpy(), len(ids[0])
+
+    def children(score: float, depth: int, lane: int, on_span: bool) -> Iterator[tuple[float, int, int, bool]]:
+        """Cost, lane, token and whether it is on the span, cheapest first."""
+        row, copied, share = table[depth, lane].tolist() if depth < len(ids) and lane < k else [], [], 0.0
+        if on_span and depth < len(span):
+            token, taken, chance, share = span[depth]
+            copied = [(-score - math.log(max(share + (1 - share) * chance, LEAST_CHANCE)), taken, token, True)]
+        rest, lanes = -score - math.log(1 - share), sorted(range(len(row)), key=row.__getitem__, reverse=True)
+        drafted = ((rest - row[at], at, ids[depth][at], False) for at in lanes if not copied or at != copied[0][1])
+        return heapq.merge(copied, drafted) if copied else drafted
+
+    tree, depths, offers = [(anchor, 0, 0.0)], [0], [children(0.0, 0, 0, True)]
+    frontier: list[tuple[float, int, int, int, bool]] = []
+    parent = 0
+    for node in range(nodes - 1):
+        for owner in {node} if chain else {parent, node}:
+            if child := next(offers[owner], None):
+                heapq.heappush(frontier, (child[0], owner, *child[1:]))
+        cost, parent, lane, token, on_span = heapq.heappop(frontier)
+        tree.append((token, parent, -cost))
+        depths.append(depths[parent] + 1)
+        offers.append(children(-cost, depths[-1], lane, on_span))
+    return tree

@@ -13,6 +13,7 @@ from .errors import BundleError
 FORMAT = 1
 MANIFEST, TARGET, DRAFT, ENGINES = "manifest.json", "target", "draft", "engines"
 GRAPHS = ("context", "block")
+_OPTIONS = ("backend", "dtype", "draft_precision", "quantization")
 LIMITS = ("max_batch_size", "max_seq_len", "max_num_tokens")
 
 
@@ -29,6 +30,7 @@ class Engines:
     plugins: str
     architecture: str | None  # None: TensorRT-RTX finishes compiling for the GPU that it finds.
     dtype: str
+    draft_precision: str
     max_cache_tokens: int
 
 
@@ -46,7 +48,9 @@ class File:
 @dataclass(frozen=True)
 class Manifest:
     backend: str
-    dtype: str  # As asked for, so it may be auto.
+    dtype: str  # This and `draft_precision` are as asked for, so they may be auto.
+    draft_precision: str
+    quantization: str | None
     target: Model
     draft: Model
     limits: dict[str, int]
@@ -56,7 +60,7 @@ class Manifest:
 
     def options(self) -> dict[str, str]:
         """Beside the limits, what `dspine-build` must be told to build the same again."""
-        return {"backend": self.backend, "dtype": self.dtype}
+        return {name: value for name in _OPTIONS if (value := getattr(self, name))}
 
     def write(self, folder: Path) -> None:
         (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n")
@@ -77,15 +81,16 @@ class Manifest:
                 built.get(key, str) for key in ("library", "version", "plugins", "dtype")
             )
             architecture, cache = built.get("architecture", str, None), built.positive("max_cache_tokens")
-            engines = Engines(library, version, plugins, architecture, dtype, cache)
+            engines = Engines(library, version, plugins, architecture, dtype, built.get("draft_precision", str), cache)
         listed, files = manifest.section("files"), {}
         for name in listed.values:
             if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
                 listed.refuse(name, "lies outside the bundle")
             files[name] = File(listed.section(name).get("size", int), listed.section(name).get("sha256", str))
         limits = {key: manifest.section("limits").positive(key) for key in LIMITS}
-        backend, dtype = manifest.get("backend", str), manifest.get("dtype", str)
-        return cls(backend, dtype, target, draft, limits, engines, manifest.get("libraries", dict), files)
+        backend, dtype, precision = (manifest.get(key, str) for key in _OPTIONS[:3])
+        options = backend, dtype, precision, manifest.get("quantization", str, None)
+        return cls(*options, target, draft, limits, engines, manifest.get("libraries", dict), files)
 
 
 def is_bundle(path: Path) -> bool:

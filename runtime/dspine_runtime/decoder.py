@@ -1,37 +1,37 @@
-"""The two passes that advance requests, the round and prefill. Neither reads anything back to the host."""
+"""The two passes that advance requests, the round and prefill."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dspine_plugins.acceptance import Tally, accept
 from dspine_plugins.attention import Layout
-from dspine_plugins.packing import SPARE_PAGE, pack_trees
+from dspine_plugins.commit import commit_path
+from dspine_plugins.packing import pack_trees
 from dspine_plugins.sampling import adjust_logits, sample
 
-from .drafting import Drafter, Tree
+from .drafting import Drafter
+from .growth import Tree
 from .limits import Limits
 from .models.target import Target
-from .report import ReportFormat
+from .report import ReportFormat, Verdict
+from .shapes import RoundShape
 from .state import Batch, Sampler, SlotState, allocate_pools
 
-
-class RoundShape(NamedTuple):
-    """All that a captured graph fixes."""
-
-    requests: int
-    nodes: int  # Rows for each request. With 1, nothing is drafted.
-    sampler: Sampler
+Trim = Callable[[np.ndarray], int]
 
 
 class Rows(NamedTuple):
-    """The nodes of every tree, packed. The first four are [rows]; `bounds` and `slots` are per request."""
+    """The nodes of every tree, packed. The first five are [rows]; `bounds` and `slots` are per request."""
 
     tokens: Tensor
     parents: Tensor
     positions: Tensor
     owners: Tensor
+    cells: Tensor
     bounds: Tensor
     slots: Tensor
 
@@ -40,27 +40,23 @@ class Decoder:
     def __init__(self, target: Target, drafter: Drafter | None, limits: Limits) -> None:
         self.target, self.drafter, self.limits = target, drafter, limits
         self.pools = allocate_pools(target.config, limits, target.embedding)
-        self._layer_pools = [pool.detach() for pool in self.pools]
-        self._taps, self._depth = (drafter.taps, drafter.depth) if drafter else ((), 0)
-        self.state = SlotState(limits, target.config.vocabulary, self._depth + 1, target.embedding.device)
+        self._layer_pools = self.pools.unbind()
+        self._taps, self.depth = (drafter.taps, drafter.depth) if drafter else ((), 0)
+        self.state = SlotState(limits, target.config.vocabulary, self.depth + 1, target.embedding.device)
 
-    def report_format(self, nodes: int, sampler: Sampler) -> ReportFormat:
-        return ReportFormat(min(nodes, self._depth + 1), sampler, self.target.config.vocabulary)
-
-    def round(self, slots: Tensor, shape: RoundShape) -> Tensor:
-        """Draft, verify, accept and commit for the requests in `slots`. Returns their report."""
+    def round(self, slots: Tensor, shape: RoundShape, trim: Trim | None = None) -> Tensor:
+        """Advance the requests in `slots`, and return their report. Only `trim` reads back to the host."""
         report = self.report_format(shape.nodes, shape.sampler)
         batch = self.state.gather(slots)
-        tree = self._draft(batch, shape)
-        rows, layout, cells = self._pack(tree, batch, shape)
-        hidden, taps = self.target(rows.tokens, layout, self._layer_pools, self._taps)
-        logits = self.target.head(hidden)
-        path, tokens, tally = self._accept(logits, rows, report)
-        self._commit(path, Tally(*tally.unbind(1)).emitted, rows, cells, taps)
-        return report.write(tally, tree.failed, tokens, logits, path)
+        tree = self.draft(batch, shape)
+        rows, layout = self.select(tree, batch, shape, trim)
+        logits, taps = self.verify(rows, layout)
+        verdict = self.accept(logits, rows, report)
+        self.commit(verdict, rows, taps)
+        return report.write(verdict, logits, tree)
 
     def prefill(self, tokens: Tensor, layout: Layout, ends: Rows, sampler: Sampler) -> Tensor:
-        """Cache a chunk of each request's tokens. Returns their report.
+        """Cache a chunk of each request's tokens, and return their report.
 
         `ends` has the last row of each chunk: a tree of one node if it completes the prompt, and otherwise of none.
         """
@@ -69,53 +65,69 @@ class Decoder:
         if self.drafter and layout.cells is not None:
             self.drafter.observe(torch.cat(taps, 1), layout.positions, layout.cells)
         logits = self.target.head(hidden[layout.bounds[:, 1] - 1])
-        path, tokens, tally = self._accept(logits, ends, report)
-        return report.write(tally, torch.zeros_like(ends.slots), tokens, logits, path)
+        return report.write(self.accept(logits, ends, report), logits)
 
-    def _draft(self, batch: Batch, shape: RoundShape) -> Tree:
-        if self.drafter and shape.nodes > 1:
-            return self.drafter.propose(self.state, batch, shape.nodes, shape.sampler)
-        return Tree.bare(batch.anchors)
+    def draft(self, batch: Batch, shape: RoundShape) -> Tree:
+        return self.drafter.propose(self.state, batch) if self.drafter and shape.nodes > 1 else Tree.bare(batch.anchors)
 
-    def _pack(self, tree: Tree, batch: Batch, shape: RoundShape) -> tuple[Rows, Layout, Tensor]:
-        """A tree is cut short at the end of the context. A frozen slot gets no rows at all."""
-        room = (self.limits.capacity - batch.lengths).clamp(max=shape.nodes)
-        sizes = torch.where(self.state.remaining[batch.slots] > 0, room, 0)
+    def select(self, tree: Tree, batch: Batch, shape: RoundShape, trim: Trim | None = None) -> tuple[Rows, Layout]:
+        """Give the rows to the likeliest nodes of any request. No tree passes the end of the context."""
+        state, count = self.state, shape.rows
+        room = torch.minimum(self.limits.capacity - batch.lengths, state.widths[batch.slots]).clamp(max=shape.nodes)
+        sizes = torch.where(state.remaining[batch.slots] > 0, room, 0)
+        if shape.nodes > 1 and (trim or count < shape.requests * shape.nodes):
+            node = torch.arange(shape.nodes, device=sizes.device)
+            chances = torch.where(node < sizes[:, None], tree.scores.exp() + (node == 0), -1).flatten()  # Roots first.
+            if trim:
+                drafts = chances.sort(descending=True).values[shape.requests :]
+                count = shape.requests + trim(drafts[drafts >= 0].numpy())
+            chosen = torch.zeros_like(chances, dtype=torch.int32).index_fill_(
+                0, chances.topk(count, sorted=False).indices, 1
+            )
+            sizes = torch.minimum(chosen.view_as(tree.tokens).sum(1, dtype=torch.int32), sizes)
         tokens, parents, positions, owners, cells, spans, bounds = pack_trees(
             *(tree.tokens, tree.parents, sizes, batch.lengths, batch.slots, batch.page_table),
-            rows=shape.requests * shape.nodes,
+            rows=count,
             page_size=self.limits.page_size,
         )
         layout = Layout(batch.page_table, batch.lengths, bounds, positions, spans, cells=cells)
-        return Rows(tokens, parents, positions, owners, bounds, batch.slots), layout, cells
+        return Rows(tokens, parents, positions, owners, cells, bounds, batch.slots), layout
 
-    def _accept(self, logits: Tensor, rows: Rows, report: ReportFormat) -> tuple[Tensor, Tensor, Tensor]:
+    def verify(self, rows: Rows, layout: Layout) -> tuple[Tensor, list[Tensor]]:
+        hidden, taps = self.target(rows.tokens, layout, self._layer_pools, self._taps)
+        return self.target.head(hidden), taps
+
+    def accept(self, logits: Tensor, rows: Rows, report: ReportFormat) -> Verdict:
         """Let the target choose at every row, walk the trees, and give each request the tokens that it has won."""
-        state, sampler = self.state, report.sampler
-        if sampler is Sampler.FULL:
+        state, greedy = self.state, report.sampler is Sampler.GREEDY
+        if report.sampler is Sampler.FULL:
             logits = adjust_logits(
                 *(logits, rows.tokens, rows.parents, rows.positions, rows.owners),
                 *(state.controls, state.bias, state.counts, state.prompted, state.stops),
             )
-        picks = sample(
-            logits, rows.positions, rows.owners, state.controls, state.keys, greedy=sampler is Sampler.GREEDY
-        )
-        path, tokens, tally = accept(
-            picks, rows.tokens, rows.parents, rows.bounds, rows.slots, state.remaining, state.stops, steps=report.steps
-        )
-        counts = Tally(*tally.unbind(1))
-        state.advance(rows.slots, tokens, counts.emitted, counts.remaining, sampler)
-        return path, tokens, tally
+        picks = sample(logits, rows.positions, rows.owners, state.controls, state.keys, greedy=greedy)
+        trees = rows.tokens, rows.parents, rows.bounds, rows.slots
+        verdict = Verdict(*accept(picks, *trees, state.remaining, state.stops, steps=report.steps))
+        tally = Tally(*verdict.tally.unbind(1))
+        state.advance(rows.slots, verdict.tokens, tally.emitted, tally.remaining)
+        return verdict
 
-    def _commit(self, path: Tensor, emitted: Tensor, rows: Rows, cells: Tensor, taps: list[Tensor]) -> None:
-        """Make the walked rows part of both caches. Step i of a path belongs in the cell that node i was given."""
-        if not self.drafter:
-            return
-        step = torch.arange(path.shape[1], dtype=torch.int32, device=path.device)
-        kept = step < emitted[:, None]
-        homes = cells[torch.where(kept, rows.bounds[:, :1] + step, 0)]
-        homes, path = torch.where(kept, homes, SPARE_PAGE * self.limits.page_size).flatten(), path.flatten()
-        if len(step) > 1:
-            cache = self.pools.flatten(1, 2)
-            cache[:, homes] = cache[:, cells[path]]
-        self.drafter.observe(torch.cat(taps, 1)[path], rows.positions[path], homes)
+    def commit(self, verdict: Verdict, rows: Rows, taps: list[Tensor]) -> None:
+        """Make the walked rows part of both caches. The drafter keeps up even in rounds that it sits out."""
+        if self.drafter:
+            homes = rows.cells
+            if verdict.path.shape[1] > 1:
+                homes = commit_path(
+                    homes, self.pools, verdict.path, rows.bounds, Tally(*verdict.tally.unbind(1)).emitted
+                )
+            self.drafter.observe(torch.cat(taps, 1), rows.positions, homes)
+
+    def report_format(self, nodes: int, sampler: Sampler) -> ReportFormat:
+        calibration = self.drafter.calibration if self.drafter and nodes > 1 else None
+        evidence = calibration.width if calibration else 0
+        return ReportFormat(min(nodes, self.depth + 1), nodes, evidence, sampler, self.target.config.vocabulary)
+
+    def clear_pages(self, count: int) -> None:
+        """Zero the first pages, for a rehearsal to read."""
+        for pools in (self.pools, *([self.drafter.pools] if self.drafter else [])):
+            pools[:, : count + 1].zero_()

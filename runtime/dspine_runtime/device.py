@@ -1,18 +1,13 @@
 """Choosing a device and a dtype, and how much cache fits there."""
 
 import logging
-import os
-from collections.abc import Iterable
 
 import torch
-from torch import Tensor
 
 from .errors import check_choice
 
 DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
 OLDEST_GPU = (8, 0)
-GPU_SHARE = 0.9  # Of the memory that is free once the weights are loaded.
-HOST_SHARE = 0.5  # Of the machine's memory, for weights and cache. Pages are only touched as they are needed.
 
 
 def choose_device(name: str | torch.device) -> torch.device:
@@ -54,15 +49,3 @@ def architecture(device: torch.device) -> str | None:
 def make_current(device: torch.device) -> torch.cuda.device:
     """A context for Triton and TensorRT, which work on the current GPU."""
     return torch.cuda.device(device if device.type == "cuda" else -1)
-
-
-def host_memory() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-
-
-def spare_bytes(device: torch.device, weights: Iterable[Tensor]) -> int:
-    """What the caches and the passes may use, once `weights` are loaded."""
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        return int(GPU_SHARE * torch.cuda.mem_get_info(device)[0])
-    return int(HOST_SHARE * host_memory()) - sum(weight.numel() * weight.element_size() for weight in set(weights))

@@ -7,10 +7,13 @@ from typing import NamedTuple
 
 import torch
 
+from .costs import Costs
 from .decoder import Decoder
+from .planner import Load, Plan, Planner, whole_trees
 from .request import Request
 from .runner import Execution, Receipt, Runner
 from .scheduler import Scheduler, Seat
+from .shapes import RoundShapes, batch_buckets
 
 
 class _Pass(NamedTuple):
@@ -24,17 +27,21 @@ class Engine:
     def __init__(
         self,
         decoder: Decoder,
-        nodes: int,
+        shapes: RoundShapes,
         execution: Execution | None = None,
+        *,
+        costs: Callable[[Runner], Costs] | None = None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        """`nodes` is the size of each request's tree, the anchor included."""
+        """With `costs`, a planner sizes each round. Without, every tree is verified whole."""
         execution = execution or Execution.on(decoder.state.device)
         self.limits, self.decoder = decoder.limits, decoder
-        self.scheduler = Scheduler(decoder.limits, nodes)
+        self.scheduler = Scheduler(decoder.limits, shapes.nodes)
         with torch.inference_mode():
-            self.runner = Runner(decoder, nodes, execution)
-        self._nodes, self._trailing, self._clock = nodes, execution.trailing, clock
+            self.runner = Runner(decoder, shapes, execution)
+            self._planner = Planner(shapes, costs(self.runner), execution.padded) if costs else None
+        self._buckets = batch_buckets(self.limits.max_batch_size) if execution.padded else None
+        self._trailing, self._clock = execution.trailing, clock
         self._in_flight: deque[_Pass] = deque()
 
     @property
@@ -64,11 +71,19 @@ class Engine:
         self.runner.map_pages(scheduler.seats)
 
         if decoding:
-            self._launch(_Pass(decoding, [self._nodes] * len(decoding), self.runner.round(decoding), is_round=True))
+            plan = self._plan(decoding)
+            self._launch(_Pass(decoding, [plan.shape.nodes] * len(decoding), self.runner.round(decoding, plan), True))
         if chunks := scheduler.take_chunks():
             seats, first_tokens = [chunk.seat for chunk in chunks], [int(chunk.is_last) for chunk in chunks]
             self._launch(_Pass(seats, first_tokens, self.runner.prefill(chunks), is_round=False))
         self._record(earlier)
+
+    def _plan(self, seats: Sequence[Seat]) -> Plan:
+        requests = [seat.request for seat in seats]
+        size = next(size for size in self._buckets if size >= len(seats)) if self._buckets else len(seats)
+        drafters = sum(request.params.speculation for request in requests)
+        load = Load(len(seats), drafters, size, sum(request.length for request in requests) / len(seats))
+        return self._planner.plan(load) if self._planner else whole_trees(self.runner.shapes, load, bool(self._buckets))
 
     def _launch(self, launched: _Pass) -> None:
         for seat, tokens in zip(launched.seats, launched.most_tokens):
@@ -87,4 +102,8 @@ class Engine:
                 seat.in_flight -= 1
                 seat.unconfirmed -= tokens
                 seat.request.commit(gain, now, is_round=is_round)
+                if gain.chances is not None and seat.request.params.speculation:
+                    self.runner.learn(gain, seat.request.params)
+                    if self._planner:
+                        self._planner.record(gain)
         self.scheduler.retire()

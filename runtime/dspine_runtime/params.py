@@ -49,6 +49,7 @@ class SamplingParams:
     frequency_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = None
     logprobs: int | None = None
+    speculation: bool = True
 
     def __post_init__(self) -> None:
         for name, bounds in _INTEGERS.items():
@@ -59,8 +60,9 @@ class SamplingParams:
                 self._set(name, check_number(name, getattr(self, name), *bounds))
         if self.min_tokens and self.max_tokens and self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})")
-        if not isinstance(self.ignore_eos, bool):
-            raise ValueError(f"ignore_eos must be True or False, not {self.ignore_eos!r}")
+        for name in ("ignore_eos", "speculation"):
+            if not isinstance(getattr(self, name), bool):
+                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r:.60}")
 
         # Collections are copied, so that the caller's later changes cannot reach a running request.
         if self.stop is not None:

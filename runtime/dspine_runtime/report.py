@@ -8,17 +8,24 @@ from torch import Tensor
 
 from dspine_plugins.acceptance import Tally
 
+from .growth import Tree
 from .params import MAX_LOGPROBS
 from .request import Gain, TokenLogprob
 from .state import Sampler
 
-_HEADER = len(Tally._fields) + 1
+
+class Verdict(NamedTuple):
+    """The outputs of `accept`."""
+
+    path: Tensor
+    tokens: Tensor
+    tally: Tensor
 
 
 class ReportFormat(NamedTuple):
-    """A row is the tally, whether the draft failed, `steps` tokens, and for `Sampler.FULL` each step's logprobs."""
-
-    steps: int
+    steps: int  # The most tokens that a request can emit.
+    nodes: int
+    evidence: int
     sampler: Sampler
     vocabulary: int
 
@@ -27,25 +34,43 @@ class ReportFormat(NamedTuple):
         return min(MAX_LOGPROBS, self.vocabulary)
 
     @property
-    def width(self) -> int:
-        return _HEADER + self.steps * (2 + 2 * self.top if self.sampler is Sampler.FULL else 1)
+    def sections(self) -> list[int]:
+        """The widths of the tally, the tokens, the draft's failure, its scores, its evidence, and the logprobs."""
+        logprobs = self.steps * (1 + 2 * self.top) if self.sampler is Sampler.FULL else 0
+        return [len(Tally._fields), self.steps, int(self.nodes > 1), self.nodes - 1, self.evidence, logprobs]
 
-    def write(self, tally: Tensor, draft_failed: Tensor, tokens: Tensor, logits: Tensor, path: Tensor) -> Tensor:
-        columns = [tally, draft_failed[:, None].int(), tokens]
+    @property
+    def width(self) -> int:
+        return sum(self.sections)
+
+    def write(self, verdict: Verdict, logits: Tensor, tree: Tree | None = None) -> Tensor:
+        columns = [verdict.tally, verdict.tokens]
+        if tree and self.nodes > 1:
+            columns += [tree.failed[:, None].int(), tree.scores[:, 1:].view(torch.int32)]
+            columns += [tree.review(verdict.tokens).view(torch.int32)] if tree.review else []
         if self.sampler is Sampler.FULL:
-            logprobs = logits[path].log_softmax(-1, dtype=torch.float32)
-            values, ids = logprobs.topk(self.top)
-            values = torch.cat((logprobs.gather(-1, tokens[..., None].long()), values), -1)
+            logprobs = logits.log_softmax(-1, dtype=torch.float32)
+            values, ids = (top[verdict.path] for top in logprobs.topk(self.top))
+            values = torch.cat((logprobs[verdict.path, verdict.tokens][..., None], values), -1)
             columns.append(torch.cat((ids.int(), values.view(torch.int32)), -1).flatten(1))
         return torch.cat(columns, 1)
 
-    def read(self, row: np.ndarray) -> Gain:
-        *counts, draft_failed = row[:_HEADER].tolist()
-        tally = Tally(*counts)
-        tokens = row[_HEADER : _HEADER + tally.emitted].tolist()
+    def read(self, rows: np.ndarray) -> list[Gain]:
+        tallies, tokens, failed, scores, evidence, entries = np.split(rows, np.cumsum(self.sections[:-1]), 1)
+        chances, gains = np.exp(scores.view(np.float32)), []
+        for at, tally in enumerate(Tally(*row) for row in tallies.tolist()):
+            emitted = tokens[at, : tally.emitted].tolist()
+            logprobs = self._logprobs(emitted, entries[at]) if self.sampler is Sampler.FULL else []
+            drafted = self.nodes > 1 and bool(emitted)
+            draft = (
+                (bool(failed[at, 0]), chances[at], evidence[at].view(np.float32)) if drafted else (False, None, None)
+            )
+            gains.append(Gain(emitted, tally.accepted, tally.drafted, logprobs, bool(tally.failed), *draft))
+        return gains
+
+    def _logprobs(self, tokens: list[int], entries: np.ndarray) -> list[TokenLogprob]:
         logprobs = []
-        for token, entry in zip(tokens, row[_HEADER + self.steps :].reshape(self.steps, -1)):
-            if self.sampler is Sampler.FULL:
-                own, *top = entry[self.top :].view(np.float32).tolist()
-                logprobs.append(TokenLogprob(token, own, dict(zip(entry[: self.top].tolist(), top))))
-        return Gain(tokens, tally.accepted, tally.drafted, logprobs, bool(tally.failed), bool(draft_failed))
+        for token, entry in zip(tokens, entries.reshape(self.steps, -1)):
+            own, *top = entry[self.top :].view(np.float32).tolist()
+            logprobs.append(TokenLogprob(token, own, dict(zip(entry[: self.top].tolist(), top))))
+        return logprobs

@@ -5,10 +5,13 @@ import secrets
 import struct
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from .params import SamplingParams
 from .text.stream import TextStream
+
+if TYPE_CHECKING:
+    import numpy as np
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 
@@ -31,6 +34,8 @@ class Gain:
     logprobs: list[TokenLogprob] = field(default_factory=list)
     failed: bool = False
     draft_failed: bool = False
+    chances: "np.ndarray | None" = None  # Of each draft in the tree, best first, verified or not.
+    evidence: "np.ndarray | None" = None
 
 
 class Round(NamedTuple):

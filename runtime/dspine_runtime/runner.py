@@ -11,11 +11,14 @@ from torch import Tensor
 from dspine_plugins.attention import Layout
 from dspine_plugins.packing import SPARE_SLOT
 
-from .decoder import Decoder, RoundShape, Rows
+from .decoder import Decoder, Rows, Trim
 from .graphs import RoundGraphs
+from .params import SamplingParams
+from .planner import Plan
 from .report import ReportFormat
 from .request import Gain
 from .scheduler import Chunk, Seat
+from .shapes import RoundShape, RoundShapes
 from .state import Sampler, upload
 from .streams import CudaStream, InlineStream, Mailboxes, Stream
 
@@ -42,17 +45,21 @@ class Execution:
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, nodes: int, execution: Execution) -> None:
-        self.decoder, self._nodes, self._compute = decoder, nodes, execution.compute
+    def __init__(self, decoder: Decoder, shapes: RoundShapes, execution: Execution) -> None:
+        self.decoder, self.shapes, self._compute = decoder, shapes, execution.compute
         self._device = decoder.state.device
-        size = decoder.limits.max_batch_size * decoder.report_format(nodes, Sampler.FULL).width
+        size = decoder.limits.max_batch_size * decoder.report_format(shapes.nodes, Sampler.FULL).width
         self._mailboxes = Mailboxes(execution.compute, execution.transfer, self._device, MAX_IN_FLIGHT, size)
         self.graphs: RoundGraphs | None = None
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)  # The weights and the state were written on another stream.
-            self._compute.submit(self._warm_up_prefill)
+            self.do(self._warm_up_prefill)
         if execution.padded:
-            self._compute.submit(lambda: setattr(self, "graphs", RoundGraphs(decoder, nodes)))
+            self.do(lambda: setattr(self, "graphs", RoundGraphs(decoder, shapes)))
+
+    def do(self, work: Callable[[], object]) -> None:
+        """Run set-up work on the compute stream, and wait for it."""
+        self._compute.submit(work)
         self._compute.record().synchronize()
 
     def seat(self, seat: Seat) -> None:
@@ -65,15 +72,22 @@ class Runner:
         if entries:
             self._compute.submit(partial(self.decoder.state.map_pages, entries))
 
-    def round(self, seats: Sequence[Seat]) -> Receipt:
-        slots, shape = [seat.slot for seat in seats], RoundShape(len(seats), self._nodes, _sampler(seats))
-
-        def run() -> Tensor:
-            return (
-                self.graphs.run(slots, shape) if self.graphs else self.decoder.round(upload(slots, self._device), shape)
-            )
-
+    def round(self, seats: Sequence[Seat], plan: Plan) -> Receipt:
+        shape = plan.shape._replace(sampler=_sampler(seats))
+        run = partial(self.run_round, [seat.slot for seat in seats], shape, plan.trim)
         return self._send(run, len(seats), self.decoder.report_format(shape.nodes, shape.sampler))
+
+    def run_round(self, slots: Sequence[int], shape: RoundShape, trim: Trim | None = None) -> Tensor:
+        if self.graphs:
+            return self.graphs.run(slots, shape)
+        return self.decoder.round(upload(slots, self._device), shape, trim)
+
+    def learn(self, gain: Gain, params: SamplingParams) -> None:
+        calibration = self.decoder.drafter.calibration if self.decoder.drafter else None
+        if calibration and gain.evidence is not None and not gain.draft_failed:
+            update = calibration.learn(gain.evidence, len(gain.tokens), params.effective_temperature > 0)
+            if update:
+                self._compute.submit(update)
 
     def prefill(self, chunks: Sequence[Chunk]) -> Receipt:
         sampler = _sampler([chunk.seat for chunk in chunks])
@@ -93,7 +107,7 @@ class Runner:
 
     def _send(self, run: Callable[[], Tensor], requests: int, report: ReportFormat) -> Receipt:
         receive = self._mailboxes.send(run, requests, report.width)
-        return lambda: [report.read(row) for row in receive()]
+        return lambda: report.read(receive())
 
 
 def prefill_chunks(decoder: Decoder, requests: np.ndarray, sampler: Sampler) -> Tensor:
@@ -109,7 +123,7 @@ def prefill_chunks(decoder: Decoder, requests: np.ndarray, sampler: Sampler) -> 
     cells = state.page_table[owners, places // page_size] * page_size + places % page_size
     layout = Layout(state.page_table[seats], put(starts), put(bounds), places, put(spans), prefill=True, cells=cells)
     roots = put(index)
-    last = Rows(roots, roots, put(ends - 1), seats, put(np.stack((index, index + completes), 1)), seats)
+    last = Rows(roots, roots, put(ends - 1), seats, roots, put(np.stack((index, index + completes), 1)), seats)
     return decoder.prefill(state.tokens[owners, places], layout, last, sampler)
 
 

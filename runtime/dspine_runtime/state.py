@@ -9,6 +9,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from dspine_plugins.acceptance import MAX_NODES
 from dspine_plugins.sampling import Controls
 
 from .checkpoints.decoder import DecoderConfig
@@ -63,13 +64,14 @@ class SlotState:
         self.device = device
         self.lengths = table()  # Tokens in the caches. The next one is the anchor: emitted, but not yet seen.
         self.remaining = table()  # Tokens that it may still emit. At 0 the slot is frozen.
+        self.widths = table()  # The most nodes in its tree: 1 if it has opted out of speculation.
         self.tokens = table(limits.capacity + steps + 1)  # The prompt and the output. Past the anchor, anything.
         self.page_table = table(limits.table_width)
         self.controls = table(len(Controls._fields), dtype=torch.float32) + torch.tensor(Controls(), device=device)
         self.keys = table(2)
         self.stops = table(vocabulary, dtype=torch.bool)
         self.bias = table(vocabulary, dtype=torch.float32)
-        self.counts = table(vocabulary)  # Of each token in the output. Only rounds of `Sampler.FULL` keep them up.
+        self.counts = table(vocabulary)  # Of each token in the output.
         self.prompted = table(vocabulary, dtype=torch.bool)
 
     def gather(self, slots: Tensor) -> Batch:
@@ -82,6 +84,7 @@ class SlotState:
         tokens = self.tokens[slot, : len(known)].copy_(upload(known, self.device))
         self.lengths[slot].fill_(len(known) - 1)
         self.remaining[slot].fill_(request.max_tokens - (len(known) - prompt))
+        self.widths[slot].fill_(MAX_NODES if params.speculation else 1)
         self.keys[slot] = upload(request.key, self.device)
         controls = Controls(
             temperature=params.effective_temperature,
@@ -107,12 +110,11 @@ class SlotState:
         slots, indices, pages = upload(entries, self.device).unbind(1)
         self.page_table[slots, indices] = pages
 
-    def advance(self, slots: Tensor, tokens: Tensor, emitted: Tensor, remaining: Tensor, sampler: Sampler) -> None:
+    def advance(self, slots: Tensor, tokens: Tensor, emitted: Tensor, remaining: Tensor) -> None:
         """Append the first `emitted` of each request's `tokens` [requests, steps]."""
         step = torch.arange(1, tokens.shape[1] + 1, dtype=torch.int32, device=self.device)
         self.tokens[slots[:, None], self.lengths[slots][:, None] + step] = tokens
         self.lengths.index_add_(0, slots, emitted)
         self.remaining[slots] = remaining
-        if sampler is Sampler.FULL:
-            entries = slots[:, None] * self.counts.shape[1] + tokens
-            self.counts.view(-1).index_add_(0, entries.flatten(), (step <= emitted[:, None]).int().flatten())
+        entries = slots[:, None] * self.counts.shape[1] + tokens
+        self.counts.view(-1).index_add_(0, entries.flatten(), (step <= emitted[:, None]).int().flatten())

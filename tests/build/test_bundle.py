@@ -16,8 +16,8 @@ from dspine_plugins.tensorrt import library
 from dspine_runtime.backends import choice
 from dspine_runtime.bundle import Bundle
 from dspine_runtime.checkpoints.files import ModelFiles
+from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_runtime.errors import BuildError, BundleError
-from dspine_runtime.loading import Checkpoints
 from dspine_trt.cli import build_main
 from tests.support.kit import ACCEPTED, ANSWERS, DRAFTER, J_ANSWER, PROMPTS, TARGET, J, edited, ids, open_kit
 from tests.support.tensorrt import OnnxLibrary, real_library
@@ -89,6 +89,19 @@ def test_engines_are_taken_after_a_parity_check_and_draft_as_the_reference_does(
     assert [ids(result) for result in results] == ANSWERS
     assert [result.speculation.accepted for result in results] == ACCEPTED
     assert 1 < tensorrt.opened[0].contexts <= 8, "one for each power of two"
+
+
+def test_int8_engines_grow_the_trees_that_the_int8_modules_do(tensorrt, tmp_path, monkeypatch):
+    use_route(monkeypatch, tensorrt, tensorrt.build_plan)
+    build(TARGET, DRAFTER, tmp_path / "bundle", dtype="float32", draft_precision="int8", max_batch_size=8)
+    accepted = []
+    for backend in ("tensorrt", "torch"):
+        with open_kit(tmp_path / "bundle", None, backend=backend, speculation="tree") as llm:
+            accepted.append([result.speculation.accepted for result in llm.generate(PROMPTS)])
+            assert llm.setup.draft_precision == "int8"
+    assert accepted[0] == accepted[1]
+    with pytest.raises(BundleError, match="built with int8, found full; .* --draft-precision full"):
+        open_kit(tmp_path / "bundle", None, backend="tensorrt", draft_precision="full")
 
 
 def test_engines_that_compute_something_else_are_never_used(tensorrt, bundle, tmp_path, monkeypatch, caplog):

@@ -11,7 +11,7 @@ from dspine_build import torch_tensorrt_route
 from dspine_build.graphs import block_graph, context_graph
 from dspine_build.onnx_route import Network, export_onnx
 from dspine_plugins.operator import NAMESPACE
-from dspine_runtime.loading import Checkpoints
+from dspine_runtime.checkpoints.pair import Checkpoints
 from tests.support.fakes import drain, submit
 from tests.support.kit import (
     ACCEPTED,
@@ -33,12 +33,13 @@ PLUGIN_NODES = {
     "context": {"NormRope": 1},
     "block": {"NormRope": 3, "TreeAttention": 3, "GatedInjection": 3, "VocabularyTopK": 1, "TransitionCache": 1},
 }
+NARROW_NODES = {"ScaledLinear": 3 * 4 + 1}
 
 
-def graphs(dtype=torch.float32):
+def graphs(dtype=torch.float32, precision="full"):
     draft = Checkpoints.open(TARGET, DRAFTER).draft
     read = draft.files.reader(torch.device("cpu"), dtype)
-    return [describe(draft.config, read, LIMITS) for describe in (context_graph, block_graph)]
+    return [describe(draft.config.at(precision), read, LIMITS) for describe in (context_graph, block_graph)]
 
 
 def check_conformance(context, block):
@@ -73,16 +74,19 @@ def test_the_onnx_graphs_match_the_conformance_tensors(tmp_path):
     check_conformance(*map(exported, graphs()))
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_the_real_builder_makes_plans_that_hold_the_plugins(tmp_path, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "precision", "k"), [(torch.bfloat16, "int8", 32), (torch.float32, "full", 16)], ids=str
+)
+def test_the_real_builder_makes_plans_that_hold_the_plugins(tmp_path, dtype, precision, k):
     library = real_library()
-    shapes = {"kv": (-1, 2, 3, 2, 32), "candidates": (-1, 15, 16), "transitions": (-1, 15, 16, 16)}
-    for graph in graphs(dtype):
+    shapes = {"kv": (-1, 2, 3, 2, 32), "candidates": (-1, 15, k), "transitions": (-1, 15, k, k)}
+    for graph in graphs(dtype, precision):
+        plugins = PLUGIN_NODES[graph.name] | (NARROW_NODES if (graph.name, precision) == ("block", "int8") else {})
         export_onnx(graph, tmp_path / "graph.onnx")
         network = Network(library, tmp_path / "graph.onnx")
         parsed = network.definition
         layers = Counter(parsed.get_layer(index).type.name for index in range(parsed.num_layers))
-        assert layers["PLUGIN_V3"] == sum(PLUGIN_NODES[graph.name].values())
+        assert layers["PLUGIN_V3"] == sum(plugins.values())
         assert [parsed.get_input(index).name for index in range(parsed.num_inputs)] == [
             spec.name for spec in graph.inputs
         ]
@@ -90,7 +94,7 @@ def test_the_real_builder_makes_plans_that_hold_the_plugins(tmp_path, dtype):
         assert [(x.name, tuple(x.shape)) for x in outputs] == [(name, shapes[name]) for name in graph.outputs]
         for capability in (None, "SM89"):
             plan = bytes(network.build(graph, capability))
-            assert all(name.encode() in plan for name in PLUGIN_NODES[graph.name])
+            assert all(name.encode() in plan for name in plugins)
 
 
 def test_the_exported_programs_match_the_conformance_tensors():

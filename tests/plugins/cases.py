@@ -4,7 +4,21 @@ import random
 
 import torch
 
-from dspine_plugins import acceptance, attention, injection, packing, pointwise, rope, sampling, selection, transition
+from dspine_plugins import (
+    acceptance,
+    attention,
+    commit,
+    copying,
+    edges,
+    injection,
+    packing,
+    pointwise,
+    products,
+    rope,
+    sampling,
+    selection,
+    transition,
+)
 from dspine_plugins.sampling import Controls
 
 CONTROLS = [
@@ -136,7 +150,7 @@ def _sample(vocabulary, greedy):
 
 def _adjust(dtype, vocabulary=2100):
     _, (tokens, parents, positions, owners, *_) = packed([6, 7, 0, 3, 5], [2, 5, 1, 3, 9], padding=2)
-    tables = torch.randn(SLOTS, vocabulary), randints(3, SLOTS, vocabulary), *(torch.rand(2, SLOTS, vocabulary) < 0.3)
+    tables = *slot_tables(vocabulary), torch.rand(SLOTS, vocabulary) < 0.3
     return (
         *_randn(dtype, (len(tokens), vocabulary)),
         tokens,
@@ -148,20 +162,60 @@ def _adjust(dtype, vocabulary=2100):
     ), {}
 
 
+def slot_tables(vocabulary):
+    """Bias, counts and prompted."""
+    return torch.randn(SLOTS, vocabulary), randints(3, SLOTS, vocabulary), torch.rand(SLOTS, vocabulary) < 0.3
+
+
 def _edges(k):
     def make(dtype):
         transitions = 2 * torch.randn(SLOTS, 2, k, k)
-        transitions[0, 0, 0, 1], transitions[1, 1, 1] = torch.nan, torch.inf
-        slots = torch.randperm(SLOTS).int()
-        return (transitions, randints(999, SLOTS, 2, k), randints(99, SLOTS), slots, *sampler_tables()), {}
+        transitions[0, 0, 0, 1], transitions[1, 1, 1], transitions[2, 0, 0, 0] = torch.nan, torch.inf, -99
+        request = randints(99, SLOTS, 2, k), randints(99, SLOTS), torch.randperm(SLOTS).int()
+        return (transitions, *request, torch.randn(2, 2, 3), *sampler_tables(), *slot_tables(99)), {}
 
     return make
 
 
-def _select(depth, k, nodes, chain):
+def _table(requests, depth, k, vocabulary):
+    candidates = transition.top_k.reference(torch.randn(requests, depth, vocabulary), k=k)
+    return (2 * torch.randn(requests, depth, k, k)).log_softmax(-1), candidates
+
+
+def _copy(dtype):
+    history = randints(6, SLOTS, 1100)
+    history[1, 1000:1050], history[2, 8], history[3] = history[1, 490:540], 7, torch.arange(1100) % 3
+    request = ints([0, 1049, 8, 700, 1, 513]), torch.arange(SLOTS).int()
+    return (*_table(SLOTS, 5, 4, 6), *request, history, sampler_tables()[0]), {"span": 40}
+
+
+def _select(depth, k, nodes, chain=False, span=0):
     def make(dtype):
-        edges = (2 * torch.randn(3, depth, k, k)).log_softmax(-1)
-        return (edges, randints(999, 3, depth, k), randints(999, 3)), {"nodes": nodes, "chain": chain}
+        table, copy = _table(SLOTS, depth, k, k + 2), [None] * 4
+        if span:
+            request = torch.full((SLOTS,), 60).int(), torch.arange(SLOTS).int(), randints(k + 2, SLOTS, 61)
+            tokens, lanes, _, chances = copying.find_copy.reference(*table, *request, sampler_tables()[0], span=span)
+            copy = tokens, lanes, chances, torch.linspace(0, 0.97, SLOTS)[:, None].repeat(1, span)
+        return (*table, randints(999, SLOTS), *copy), {"nodes": nodes, "chain": chain}
+
+    return make
+
+
+def _commit(dtype):
+    (picks, tokens, parents, bounds, *state), steps = _accept(dtype)
+    path, _, tally = acceptance.accept.reference(picks, tokens, parents, bounds, *state, **steps)
+    cells = torch.randperm(200)[: len(tokens)].int() + 4
+    return (cells, *_randn(dtype, (2, 51, 4, 2, 3, 7)), path, bounds, tally[:, 0].contiguous()), {}
+
+
+def _product(rows, outputs, inputs, tiling, kind=None, groups=1):
+    def make(dtype):
+        x, weight = _randn(dtype, (*rows, inputs), (outputs, inputs))
+        if kind is None:
+            return (x, weight), {"tiling": tiling}
+        weight[0, 1:] *= 1e-5  # These become subnormal.
+        words, scales = products.quantize(weight, kind)
+        return (x, words, scales * (1 + torch.rand(outputs, groups))), {"fp8": kind == "fp8", "tiling": tiling}
 
     return make
 
@@ -204,16 +258,31 @@ CASES = {
     transition.transition_cache: {"odd": _transition(2, 3, 150, 140, 4), "wide": _transition(1, 2, 40, 16, 32)},
     sampling.adjust_logits: {"trees": _adjust},
     sampling.sample: {"greedy": _sample(4500, True), "one chunk": _sample(272, False), "chunks": _sample(4500, False)},
-    selection.score_edges: {"16": _edges(16), "2": _edges(2)},
+    edges.score_edges: {"16": _edges(16), "2": _edges(2)},
+    copying.find_copy: {"mixed": _copy},
     selection.select_tree: {
-        "tree": _select(5, 8, 40, False),
-        "all": _select(2, 2, 7, False),
-        "chain": _select(6, 16, 7, True),
+        "tree": _select(5, 8, 24),
+        "all": _select(2, 2, 7),
+        "chain": _select(6, 16, 7, chain=True),
+        "copy": _select(3, 4, 24, span=9),
+    },
+    commit.commit_path: {"trees": _commit},
+    products.dense_linear: {str(tiling): _product((3,), 70, 301, tiling) for tiling in range(len(products.TILINGS))},
+    products.scaled_linear: {
+        "int8": _product((2, 9), 70, 300, 1, "int8"),
+        "fp8": _product((130,), 33, 44, 1, "fp8"),
+        "fp8 blocks": _product((1,), 70, 384, 3, "fp8", groups=3),
     },
     packing.pack_trees: {"trees": _pack([7, 0, 40, 1], [5, 9, 2, 0], 45), "roots": _pack([1, 1], [3, 8], 0)},
     acceptance.accept: {"trees": _accept},
 }
-INDIFFERENT_TO_DTYPE = {selection.score_edges, selection.select_tree, packing.pack_trees, acceptance.accept}
+INDIFFERENT_TO_DTYPE = {
+    edges.score_edges,
+    copying.find_copy,
+    selection.select_tree,
+    packing.pack_trees,
+    acceptance.accept,
+}
 
 
 def make_case(operator, name, dtype):

@@ -6,6 +6,7 @@ It has a process of its own because a Triton that was imported to interpret cann
 tensors with no storage, so each kernel is specialised just as it would be when serving.
 """
 
+import itertools
 import json
 import re
 import subprocess
@@ -18,8 +19,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from dspine_plugins import attention, operator
-from dspine_runtime.decoder import RoundShape
+from dspine_plugins.products import FEW_ROWS, TILINGS
+from dspine_runtime.models.linear import linear
 from dspine_runtime.runner import prefill_chunks
+from dspine_runtime.shapes import RoundShape
 from dspine_runtime.state import Sampler
 from tests.support.full_size import full_size_decoder
 
@@ -51,15 +54,22 @@ def main(architecture):
 
     triton.JITFunction.run = compile_only
     operator.runs_kernels = attention.runs_kernels = lambda tensor: True
-    trees, chains = full_size_decoder("meta"), full_size_decoder("meta", chain=True)
+    trees, rows, blocks = (full_size_decoder("meta", fp8=kind) for kind in (None, "rows", "blocks"))
     for decoder, shape in (
-        (trees, RoundShape(1, 1, Sampler.GREEDY)),
-        (trees, RoundShape(1, 64, Sampler.SAMPLED)),
-        (trees, RoundShape(2, 128, Sampler.GREEDY)),
-        (chains, RoundShape(32, 16, Sampler.FULL)),
+        (trees, RoundShape(1, 1, 1)),
+        (rows, RoundShape(1, 64, 64, Sampler.SAMPLED)),
+        (blocks, RoundShape(8, 128, 64)),
+        (full_size_decoder("meta", drafts=127), RoundShape(2, 256, 128)),
+        (full_size_decoder("meta", "chain", 15), RoundShape(32, 512, 16, Sampler.FULL)),
     ):
         decoder.round(torch.zeros(shape.requests, dtype=torch.int32, device="meta"), shape)
-    prefill_chunks(trees, np.array([(1, 0, 2048, True)]), Sampler.GREEDY)
+    for decoder in (rows, blocks):
+        prefill_chunks(decoder, np.array([(1, 0, 2048, True)]), Sampler.GREEDY)
+    for decoder, count, tiling in itertools.product(
+        (trees, rows), (1, FEW_ROWS), range(len(TILINGS))
+    ):  # As tuning does.
+        product = decoder.target.layers[0].out
+        linear(decoder.target.embedding[:count], product.matrix, product.narrow, tiling)
     used = [name for name, each in operator.OPERATORS.items() if "kernel" in vars(each)]
     print(json.dumps({"operators": used, "kernels": [resources(kernel) for kernel in compiled.values()]}))
 

@@ -11,10 +11,12 @@ from scipy import stats
 
 from dspine_plugins.acceptance import Tally, accept
 from dspine_plugins.attention import tree_attention
+from dspine_plugins.copying import LONGEST_MATCH, RUNS, find_copy
+from dspine_plugins.edges import RAW_WEIGHTS, score_edges
 from dspine_plugins.noise import gumbel
 from dspine_plugins.packing import SPARE_PAGE, SPARE_SLOT, pack_trees
 from dspine_plugins.sampling import Controls, sample
-from dspine_plugins.selection import score_edges, select_tree
+from dspine_plugins.selection import select_tree
 from dspine_plugins.transition import top_k, transition_cache
 
 from .cases import attention_inputs, ints, packed, random_parents, transition_inputs
@@ -95,7 +97,7 @@ def test_a_tree_holds_the_likeliest_paths(seed, nodes):
         for lanes in itertools.product(range(4), repeat=depth + 1):
             scores[lanes] = scores[lanes[:-1]] + float(edges[0, depth, lanes[-2] if depth else 0, lanes[-1]])
     tokens, parents, found = (
-        x[0].tolist() for x in select_tree(edges, candidates, ints([99]), nodes=nodes, chain=False)
+        x[0].tolist() for x in select_tree(edges, candidates, ints([99]), *[None] * 4, nodes=nodes, chain=False)
     )
     paths = [tuple(tokens[row] % 4 for row in lineage(parents, node)[1:]) for node in range(nodes)]
     assert paths == sorted(scores, key=scores.get, reverse=True)[:nodes]
@@ -166,6 +168,43 @@ def test_a_drafter_that_knows_the_logits_draws_the_targets_own_token():
     logits, lengths, zeros = torch.randn(200, 16), torch.arange(200).int(), torch.zeros(200, dtype=torch.int32)
     tables = torch.tensor([Controls(0.9, top_k=9, top_p=0.9)]), ints([[3, 4]])
     candidates = torch.arange(16).int().expand(200, 1, 16)
-    edges = score_edges(logits[:, None, None].expand(200, 1, 16, 16), candidates, lengths, zeros, *tables)
+    request = logits[:, None, None].expand(200, 1, 16, 16), candidates, lengths, zeros
+    edges, _ = score_edges(
+        *request, torch.tensor([RAW_WEIGHTS] * 2), *tables, *torch.zeros(2, 1, 16), torch.zeros(1, 16) > 0
+    )
     agreement = edges[:, 0, 0].argmax(-1) == sample(logits, lengths, zeros, *tables, greedy=False)
     assert agreement.float().mean() > 0.98
+
+
+@given(st.lists(st.integers(0, 2), min_size=2, max_size=90))
+def test_a_copy_continues_the_longest_suffix_at_its_latest_place(text):
+    table = torch.zeros(1, 1, 2, 2), ints([[[7, 8]]])
+    tokens, _, cases, _ = find_copy(
+        *table, ints([len(text) - 1]), ints([0]), ints([text]), torch.tensor([Controls()]), span=5
+    )
+    sizes = range(1, LONGEST_MATCH + 1)
+    matches = [
+        (size, end) for size in sizes for end in range(size, len(text)) if text[end - size : end] == text[-size:]
+    ]
+    size, end = max(matches, default=(0, 0))
+    assert cases[0, 0] % RUNS == size
+    assert not size or tokens[0].tolist() == (text[end:] * 5)[:5]
+
+
+@given(seeds)
+def test_a_copied_span_joins_the_tree_without_doubling_a_node_or_inventing_probability(seed):
+    seeded(seed)
+    edges, candidates = torch.randn(1, 3, 4, 4).log_softmax(-1), top_k(torch.randn(1, 3, 6), k=4)
+    request = ints([19]), ints([0]), torch.randint(6, (1, 20)).int(), torch.tensor([Controls()])
+    span, lanes, _, chances = find_copy(edges, candidates, *request, span=12)
+    tree = select_tree(
+        edges, candidates, ints([99]), span, lanes, chances, torch.full((1, 12), 0.9), nodes=30, chain=False
+    )
+    tokens, parents, scores = (x[0].tolist() for x in tree)
+
+    paths = [tuple(tokens[row] for row in lineage(parents, node)[1:]) for node in range(30)]
+    assert len(set(paths)) == 30
+    assert tuple(span[0].tolist()) in paths
+    assert scores == sorted(scores, reverse=True)
+    chance = tree[2][0].exp()
+    assert (torch.zeros(30).index_add(0, tree[1][0, 1:], chance[1:]) <= chance + 1e-6).all()

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from dspine_runtime.checkpoints.dspine import DSpineCheckpoint, DSpineConfig
+from dspine_runtime.checkpoints.files import ModelFiles
+from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_runtime.checkpoints.settings import Settings
-from dspine_runtime.checkpoints.target import TargetCheckpoint, TargetConfig
+from dspine_runtime.checkpoints.target import TargetConfig
 from dspine_runtime.errors import CheckpointError
-from dspine_runtime.loading import Checkpoints
 from dspine_trt.shapes import SHAPES
 from tests.support.fakes import run
 from tests.support.kit import ACCEPTED, DRAFTER, END_TOKENS, J_ANSWER, KIT, TARGET, J, edited, kit_engine
@@ -152,7 +153,7 @@ def test_a_damaged_folder_is_named(tmp_path, damage, named):
 @pytest.mark.parametrize("name", ["qwen3-8b.dspine", "./models/x", "/no/such/folder"])
 def test_a_mistyped_path_is_not_sent_to_the_hub(name):
     with pytest.raises(CheckpointError, match="neither a folder nor a hub id"):
-        TargetCheckpoint(name)
+        Checkpoints.open(name, None)
 
 
 def test_a_prefix_and_a_config_saved_on_windows_change_nothing(tmp_path):
@@ -218,6 +219,6 @@ def test_the_published_8b_drafters_layout_loads(tmp_path):
         file.truncate(8 + len(encoded) + end)
     (tmp_path / "config.json").write_text(json.dumps(config))
 
-    draft = DSpineCheckpoint(tmp_path, TargetConfig.read(Settings(SHAPES["qwen3-8b"][0], "")))
+    draft = DSpineCheckpoint(ModelFiles(tmp_path), TargetConfig.read(Settings(SHAPES["qwen3-8b"][0], "")))
     draft.check_weights()
     assert draft.config == DSpineConfig.read(Settings(SHAPES["qwen3-8b"][1], ""))

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from dspine_plugins import transition
-from dspine_runtime.engine import Engine
 from dspine_runtime.models import dspine
 from dspine_trt import SamplingParams
 from tests.support.fakes import drain, run, submit
@@ -23,7 +22,9 @@ from tests.support.kit import (
     record_calls,
     record_drafts,
 )
-from tests.support.streams import like_a_gpu
+from tests.support.streams import like_a_gpu, moved
+
+UNTUNED = {"draft_precision": "full", "copy_drafts": False, "calibrate": False}
 
 
 @pytest.mark.parametrize("case", [0, 1])
@@ -64,7 +65,7 @@ def test_drafts_match_up_to_the_first_rejection():
 def test_tokens_and_acceptance_in_a_mixed_batch(gpu_settings):
     engine = kit_engine(max_batch_size=5, max_num_tokens=40)
     if gpu_settings:
-        engine = Engine(engine.decoder, 16, like_a_gpu())
+        engine = moved(engine, like_a_gpu())
     greedy = []
     for index, prompt in enumerate(PROMPTS):
         greedy.append(submit(engine, prompt, eos=END_TOKENS))
@@ -77,7 +78,7 @@ def test_tokens_and_acceptance_in_a_mixed_batch(gpu_settings):
 
 @pytest.mark.parametrize(("drafts", "rounds"), [(15, 84), (31, 76), (63, 69), (127, 63)])
 def test_trees_need_the_rounds_that_best_first_search_does(drafts, rounds):
-    with open_kit(speculation="tree", max_draft_tokens=drafts) as llm:
+    with open_kit(speculation="tree", max_draft_tokens=drafts, **UNTUNED) as llm:
         results = llm.generate(PROMPTS)
     assert [ids(result) for result in results] == ANSWERS
     assert sum(len(result.speculation.accepted) for result in results) == rounds
@@ -92,7 +93,7 @@ def test_plain_decoding_loads_no_drafter():
 @pytest.mark.no_gpu
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_generation_runs_wholly_on_the_interpreted_kernels(interpreted_kernels):
-    engine = kit_engine(speculation="tree", max_draft_tokens=7, max_batch_size=1)
+    engine = kit_engine(speculation="tree", max_draft_tokens=7, max_batch_size=1, draft_precision="full")
     drafts = record_drafts(engine)
     request = run(engine, PROMPTS[0], max_tokens=12, temperature=0.01, top_p=0.9, min_tokens=3, seed=1)
     check_draft(0, 0, *(tensor[0] for tensor in drafts[0]))

@@ -8,7 +8,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dspine_runtime.engine import Engine
 from dspine_runtime.errors import GenerationError
 from dspine_runtime.params import SamplingParams
 from dspine_runtime.request import Request
@@ -27,7 +26,7 @@ from tests.support.kit import (
     kit_engine,
     record_drafts,
 )
-from tests.support.streams import like_a_gpu, shuffled
+from tests.support.streams import like_a_gpu, moved, shuffled
 
 
 def counted(prompt, count):
@@ -87,7 +86,7 @@ def test_a_small_poisoned_cache_forces_preemption_and_changes_no_answer(seed):
     engine = kit_engine(
         speculation=rng.choice(["chain", "tree"]), kv_cache_tokens=256, max_num_tokens=rng.choice([24, 99])
     )
-    engine = poison(Engine(engine.decoder, 16, shuffled(seed)))
+    engine = poison(moved(engine, shuffled(seed)))
     preempt, preemptions = engine.scheduler.preempt, []
     engine.scheduler.preempt = lambda: preemptions.append(preempt())
     order = [1, 2, *rng.sample(range(6), 2)]

@@ -8,17 +8,15 @@ from torch._subclasses import FakeTensorMode
 
 from dspine_plugins.attention import Layout
 from dspine_plugins.packing import SPARE_PAGE, SPARE_SLOT
+from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_runtime.checkpoints.target import HEAD
-from dspine_runtime.decoder import RoundShape
-from dspine_runtime.engine import Engine
-from dspine_runtime.graphs import batch_buckets
-from dspine_runtime.loading import Checkpoints
 from dspine_runtime.models.target import Target
+from dspine_runtime.shapes import RoundShape, batch_buckets
 from dspine_runtime.state import Sampler
 from tests.support.fakes import drain, submit
 from tests.support.full_size import full_size_decoder
 from tests.support.kit import ANSWERS, DRAFTER, END_TOKENS, PROMPTS, TARGET, kit_engine, unpacked_drafter
-from tests.support.streams import like_a_gpu
+from tests.support.streams import like_a_gpu, moved
 
 
 def state_tensors(engine):
@@ -36,13 +34,13 @@ def test_buckets_reach_the_largest_batch_and_waste_little(most):
 
 
 @pytest.mark.parametrize("sampler", Sampler)
-@pytest.mark.parametrize("nodes", [1, 64])
-def test_the_round_needs_no_host_read_and_no_data_dependent_shape(sampler, nodes, monkeypatch):
+@pytest.mark.parametrize(("rows", "nodes"), [(3, 1), (100, 64)])
+def test_the_round_needs_no_host_read_and_no_data_dependent_shape(sampler, rows, nodes, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
     with FakeTensorMode():
         decoder = full_size_decoder("cpu")
         slots = torch.zeros(3, dtype=torch.int32)
-        report = decoder.round(slots, RoundShape(3, nodes, sampler))
+        report = decoder.round(slots, RoundShape(3, rows, nodes, sampler))
         with pytest.raises(torch._subclasses.fake_tensor.DataDependentOutputException):
             slots[0].item()
     assert report.shape == (3, decoder.report_format(nodes, sampler).width)
@@ -69,7 +67,7 @@ def test_both_models_compile_whole():
 
 @pytest.mark.parametrize("most", [4, 5])
 def test_padded_rounds_keep_their_addresses_and_touch_only_the_spare_slot_and_page(most):
-    engine = Engine(kit_engine(max_batch_size=most, speculation="tree", kv_cache_tokens=1024).decoder, 16, like_a_gpu())
+    engine = moved(kit_engine(max_batch_size=most, speculation="tree", kv_cache_tokens=1024), like_a_gpu())
     (tables, pools), graphs, sizes = state_tensors(engine), engine.runner.graphs, []
     addresses = [tensor.data_ptr() for tensor in (*tables.values(), *pools.values(), graphs.slots)]
     run_round = graphs.run

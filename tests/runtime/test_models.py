@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from dspine_runtime import device
+from dspine_runtime import memory
 from dspine_runtime.errors import CheckpointError
 from tests.support.fakes import make_engine, right_for, run
 from tests.support.kit import DRAFTER, TARGET, edited, kit_engine
@@ -79,9 +79,11 @@ def test_tap_j_is_the_stream_that_leaves_layer_j_the_last_included(tmp_path):
 
 def test_the_cache_budget_counts_the_drafters_weights_and_its_cache(monkeypatch):
     decoder = kit_engine().decoder
-    drafter, token_bytes = decoder.drafter, (4 + 3) * 2 * 2 * 32 * 4
+    drafter, token_bytes = decoder.drafter.block, (4 + 3) * 2 * 2 * 32 * 4
     modules = decoder.target, drafter.backend.context, drafter.backend.block
-    weights = 4 * sum(x.numel() for x in {*drafter.tables, *(x for module in modules for x in module.parameters())})
-    monkeypatch.setattr(device, "host_memory", lambda: (weights + 320 * token_bytes) / device.HOST_SHARE)
+    weights = 4 * sum(
+        x.numel() for x in {*drafter.tables.inputs, *(x for module in modules for x in module.parameters())}
+    )
+    monkeypatch.setattr(memory, "host_memory", lambda: (weights + 320 * token_bytes) / memory.HOST_SHARE)
     assert kit_engine().limits.kv_cache_tokens == 320
     assert kit_engine(speculation="off").limits.kv_cache_tokens > 320 * 7 / 4

@@ -5,11 +5,12 @@ from types import SimpleNamespace
 import torch
 
 from dspine_runtime.decoder import Decoder
-from dspine_runtime.drafting import Tree
 from dspine_runtime.engine import Engine
+from dspine_runtime.growth import Tree
 from dspine_runtime.limits import Limits
 from dspine_runtime.params import SamplingParams
 from dspine_runtime.request import Request
+from dspine_runtime.shapes import RoundShapes
 
 DRAFTS = 3
 
@@ -39,7 +40,7 @@ def fixed(logits):
 class ScriptedDrafter:
     """Proposes the chain that `script` gives for a request's tokens so far."""
 
-    taps = (0,)
+    taps, calibration, pools = (0,), None, torch.zeros(1, 1)
 
     def __init__(self, script, depth=DRAFTS):
         self.script, self.depth, self.calls = script, depth, 0
@@ -47,8 +48,8 @@ class ScriptedDrafter:
     def observe(self, taps, positions, cells):
         pass
 
-    def propose(self, state, batch, nodes, sampler):
-        self.calls += 1
+    def propose(self, state, batch):
+        self.calls, nodes = self.calls + 1, self.depth + 1
         histories = [state.tokens[slot, : length + 1].tolist() for slot, length in zip(batch.slots, batch.lengths)]
         tokens = torch.tensor(
             [[history[-1], *self.script(history)][:nodes] for history in histories], dtype=torch.int32
@@ -72,10 +73,11 @@ def right_for(count, sequence, vocabulary):
     return script
 
 
-def make_engine(target, script=None, *, execution=None, clock=float, **limits):
+def make_engine(target, script=None, *, execution=None, clock=float, costs=None, **limits):
     sizes = {"max_batch_size": 4, "max_seq_len": 256, "max_num_tokens": 64, "kv_cache_tokens": 1024, "page_size": 4}
     decoder = Decoder(target, script and ScriptedDrafter(script), Limits(**sizes | limits))
-    return Engine(decoder, DRAFTS + 1 if script else 1, execution, clock)
+    shapes = RoundShapes(DRAFTS + 1 if script else 1, adaptive=costs is not None)
+    return Engine(decoder, shapes, execution, costs=costs and (lambda runner: costs), clock=clock)
 
 
 def submit(engine, prompt=(1,), *, eos=(), decode=None, index=0, **params):

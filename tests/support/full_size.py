@@ -7,26 +7,37 @@ from dspine_runtime.checkpoints.dspine import DSpineConfig
 from dspine_runtime.checkpoints.settings import Settings
 from dspine_runtime.checkpoints.target import HEAD, TargetConfig
 from dspine_runtime.decoder import Decoder
-from dspine_runtime.drafting import BlockDrafter
+from dspine_runtime.drafting import BlockDrafter, BlockPass
+from dspine_runtime.growth import Drafting, TreeGrower
 from dspine_runtime.limits import Limits
 from dspine_runtime.models.dspine import Tables
 from dspine_runtime.models.target import Target
 from dspine_trt.shapes import SHAPES
 
 
-def full_size_decoder(device, dtype=torch.bfloat16, chain=False):
-    target_config, draft_config = (
-        kind.read(Settings(values, "")) for kind, values in zip((TargetConfig, DSpineConfig), SHAPES["qwen3-8b"])
-    )
+def full_size_decoder(device, speculation="tree", drafts=63, fp8=None):
+    """`fp8` is the target's: None, "rows" as from quantization, or "blocks" as published."""
+    target_values, draft_values = SHAPES["qwen3-8b"]
+    if fp8 == "blocks":
+        target_values = target_values | {
+            "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}
+        }
+    target_config, chain = TargetConfig.read(Settings(target_values, "")), speculation == "chain"
+    draft_config = DSpineConfig.read(Settings(draft_values, "")).at("full" if chain else "int8")
 
     def reader(config):
-        shapes = config.tensor_shapes()
-        return lambda name: torch.empty(shapes[name], dtype=dtype, device=device)
+        shapes, stored = config.tensor_shapes(), config.decoder.stored
+        kinds = {"_proj.weight": torch.float8_e4m3fn, "_scale_inv": torch.float32} if stored else {}
+        return lambda name: torch.empty(
+            shapes[name], dtype=next((kinds[end] for end in kinds if name.endswith(end)), torch.bfloat16), device=device
+        )
 
     limits, read = Limits(32, 40960, 2048, 4096), reader(draft_config)
-    target = Target(target_config.decoder, reader(target_config), HEAD)
-    tables = Tables.build(draft_config, read, target.head.weight, target.head.weight)
-    drafter = BlockDrafter(
-        draft_config, torch_backend(draft_config, read), target.embedding, tables, limits, chain=chain
+    target = Target(
+        target_config.decoder.narrowed("fp8") if fp8 else target_config.decoder, reader(target_config), HEAD
     )
-    return Decoder(target, drafter, limits)
+    tables = Tables.build(draft_config, read, target.head_matrix, target.head.matrix)
+    block = BlockPass(draft_config, torch_backend(draft_config, read), target.embedding, tables, limits)
+    drafting = Drafting(speculation, drafts, copy_drafts=not chain, calibrate=not chain)
+    grower = TreeGrower(15, draft_config.candidates, drafting, torch.device(device))
+    return Decoder(target, BlockDrafter(block, grower), limits)

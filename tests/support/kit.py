@@ -7,9 +7,12 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
+from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_runtime.drafting import Backend
-from dspine_runtime.loading import Checkpoints, load_engine
+from dspine_runtime.loading import load_engine
 from dspine_runtime.models.dspine import BlockGraph, ContextGraph
+from dspine_runtime.models.linear import as_matrix
+from dspine_runtime.options import settle
 from dspine_trt import LLM
 
 ROOT = Path(__file__).parents[2]
@@ -30,7 +33,8 @@ def open_kit(target=TARGET, draft=DRAFTER, **options):
 
 def kit_engine(target=TARGET, draft=DRAFTER, **options):
     options = {"device": "cpu", "max_batch_size": 8, "speculation": "chain"} | options
-    return load_engine(Checkpoints.open(target, draft), **options)[0]
+    checkpoints = Checkpoints.open(target, draft)
+    return load_engine(checkpoints, settle(checkpoints, **options))[0]
 
 
 def asked(text):
@@ -68,7 +72,7 @@ def record_calls(owner, method):
 
     def recording(*arguments):
         result = original(*arguments)
-        results.append([tensor.clone() for tensor in result])
+        results.append([tensor.clone() for tensor in result if isinstance(tensor, torch.Tensor)])
         return result
 
     setattr(owner, method, recording)
@@ -77,19 +81,20 @@ def record_calls(owner, method):
 
 def record_drafts(engine):
     """Each round's candidates and transitions."""
-    return record_calls(engine.decoder.drafter, "draft")
+    return record_calls(engine.decoder.drafter.block, "draft")
 
 
 def unpacked_drafter(engine, wrap):
     """Give an engine's drafter `wrap` of each graph, in the plain form that can be traced."""
-    draft, drafter = Checkpoints.open(TARGET, DRAFTER).draft, engine.decoder.drafter
-    read = draft.files.reader(torch.device("cpu"), torch.float32)
-    drafter.backend = Backend("test", *(wrap(graph(draft.config, read)) for graph in (ContextGraph, BlockGraph)))
-    drafter.tables = drafter.tables._replace(search_head=drafter.tables.head)
+    block = engine.decoder.drafter.block
+    read = Checkpoints.open(TARGET, DRAFTER).draft.files.reader(torch.device("cpu"), torch.float32)
+    block.backend = Backend("test", *(wrap(graph(block.config, read)) for graph in (ContextGraph, BlockGraph)))
+    block.tables = block.tables._replace(search=as_matrix(block.tables.head, block.config.decoder.narrow))
 
 
 def with_thinking(folder):
     """The target, with a template that takes `enable_thinking` as Qwen3's does."""
     closing = "{% if enable_thinking is false %}<think></think>{% endif %}"
-    (edited(TARGET, folder) / "chat_template.jinja").write_text((TARGET / "chat_template.jinja").read_text() + closing)
+    template = (TARGET / "chat_template.jinja").read_text() + closing
+    (edited(TARGET, folder) / "chat_template.jinja").write_text(template)
     return folder

@@ -3,6 +3,7 @@
 import random
 from collections import deque
 
+from dspine_runtime.engine import Engine
 from dspine_runtime.runner import Execution
 from dspine_runtime.streams import InlineStream
 
@@ -10,6 +11,11 @@ from dspine_runtime.streams import InlineStream
 def like_a_gpu():
     """The host trails by a step and rounds are padded, but work is done at once."""
     return Execution(InlineStream(), InlineStream(), trailing=True, padded=True)
+
+
+def moved(engine, execution, costs=None):
+    """The same models, run another way."""
+    return Engine(engine.decoder, engine.runner.shapes, execution, costs=costs)
 
 
 def shuffled(seed, *, stream_waits=True, host_waits=True):

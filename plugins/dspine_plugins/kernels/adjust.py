@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .common import INF, load_controls, load_vector, tile
+from .common import INF, load_controls, load_vector, penalize, tile
 
 
 @triton.jit
@@ -19,7 +19,7 @@ def _adjust(
     slot = tl.load(owners + row)
     ids = tl.program_id(1) * TILE + tl.arange(0, TILE)
     of_row, of_slot = row.to(tl.int64) * VOCABULARY, slot.to(tl.int64) * VOCABULARY
-    repetition, presence, frequency, min_length = load_controls(controls, slot, 4)
+    _, _, _, min_length = load_controls(controls, slot, 4)
 
     count = load_vector(counts + of_slot, ids, VOCABULARY)
     node, parent = row, tl.load(parents + row)
@@ -29,9 +29,7 @@ def _adjust(
         parent = tl.load(parents + node)
 
     x = load_vector(logits + of_row, ids, VOCABULARY) + load_vector(bias + of_slot, ids, VOCABULARY)
-    repeated = count + load_vector(prompted + of_slot, ids, VOCABULARY) > 0
-    x = tl.where(repeated, tl.where(x > 0, x / repetition, x * repetition), x)
-    x = x - frequency * count - tl.where(count > 0, presence, 0.0)
+    x = penalize(x, count, count + load_vector(prompted + of_slot, ids, VOCABULARY) > 0, controls, slot)
     too_early = tl.where(tl.load(positions + row) + 1 < min_length, 1.0, 0.0)
     x = tl.where(too_early * load_vector(stops + of_slot, ids, VOCABULARY) > 0, -INF, x)
     tl.store(out + of_row + ids, x, mask=ids < VOCABULARY)

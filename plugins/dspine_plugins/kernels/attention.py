@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .common import INF, dot, load_tile, on_hopper, store_tile, tile
+from .common import INF, architecture, dot, load_tile, store_tile, tile
 
 PROGRAMS = 256  # Split until about this many run: two for each multiprocessor of a large GPU.
 MAX_SPLITS = 32
@@ -154,7 +154,8 @@ def launch(
         busy = kv_heads * max(requests, triton.cdiv(rows * group, lanes))
         splits = min(MAX_SPLITS, triton.next_power_of_2(PROGRAMS // busy + 1) // 2) or 1
     lanes = max(lanes, tile(group))
-    keys = (64 if lanes <= 32 or on_hopper() else 32) if narrow else 16
+    # Hopper's matrix units read their operands from shared memory, which leaves registers for more keys.
+    keys = (64 if lanes <= 32 or architecture() == 90 else 32) if narrow else 16
     _attend[rows // (lanes // group) + requests + 1, kv_heads, splits](
         *inputs, *outputs, *workspace, requests, rows, page_table.shape[1],
         kv_heads, group, dim, page_size, window, prefill, splits,

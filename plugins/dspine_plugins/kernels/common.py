@@ -19,9 +19,9 @@ def tile(size: int, most: int = 1 << 30) -> int:
     return max(16, min(most, triton.next_power_of_2(size)))
 
 
-def on_hopper() -> bool:
-    """Its matrix units read their operands from shared memory, which leaves registers for larger tiles."""
-    return not _INTERPRETED and triton.runtime.driver.active.get_current_target().arch == 90
+def architecture() -> int:
+    """Such as 90. The interpreter is 0."""
+    return 0 if _INTERPRETED else triton.runtime.driver.active.get_current_target().arch
 
 
 @triton.jit
@@ -43,10 +43,10 @@ def load_tile(
 
 @triton.jit
 def store_tile(
-    matrix: tl.tensor, row: tl.tensor, live: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr, values: tl.tensor
+    matrix: tl.tensor, row: tl.tensor, live: tl.tensor, column: tl.tensor, width: tl.tensor, values: tl.tensor
 ) -> None:
-    mask = live[:, None] & (column < WIDTH)[None, :]
-    tl.store(matrix + row[:, None] * WIDTH + column[None, :], values.to(matrix.dtype.element_ty), mask=mask)
+    mask = live[:, None] & (column < width)[None, :]
+    tl.store(matrix + row[:, None] * width + column[None, :], values.to(matrix.dtype.element_ty), mask=mask)
 
 
 @triton.jit
@@ -65,6 +65,13 @@ def load_controls(controls: tl.tensor, slot: tl.tensor, FIRST: tl.constexpr) -> 
     """Four consecutive fields of `Controls`: from 0 the sampler's, from 4 the penalties and the minimum length."""
     at = controls + slot * _CONTROLS + FIRST
     return tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3)
+
+
+@triton.jit
+def penalize(logits: tl.tensor, count: tl.tensor, seen: tl.tensor, controls: tl.tensor, slot: tl.tensor) -> tl.tensor:
+    repetition, presence, frequency, _ = load_controls(controls, slot, 4)
+    logits = tl.where(seen, tl.where(logits > 0, logits / repetition, logits * repetition), logits)
+    return logits - frequency * count - tl.where(count > 0, presence, 0.0)
 
 
 @triton.jit

@@ -6,37 +6,71 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import selection
-from .common import INF, gumbel, load_controls
+from .. import edges
+from .common import INF, gumbel, load_controls, penalize
 
-_FILTERED = tl.constexpr(selection.FILTERED)
+_FILTERED, _FLOOR, _FEATURES = map(tl.constexpr, (edges.FILTERED, edges.FLOOR, edges.FEATURES))
+
+
+@triton.jit
+def _log_softmax(logits: tl.tensor) -> tl.tensor:
+    logits -= tl.max(logits)
+    return tl.maximum(logits - tl.log(tl.sum(tl.exp(logits))), _FLOOR)
+
+
+@triton.jit
+def _passes(logits: tl.tensor, top_k: tl.tensor, top_p: tl.tensor, min_p: tl.tensor) -> tl.tensor:
+    weights = tl.exp(logits - tl.max(logits))
+    likelier = logits[None, :] > logits[:, None]
+    ranked = tl.sum(likelier.to(tl.float32), 1) < top_k
+    ahead = tl.sum(tl.where(likelier, weights[None, :], 0.0), 1)
+    allowed = tl.where(top_p < 1, top_p * tl.sum(tl.where(ranked, weights, 0.0)), INF)
+    return ranked & (ahead <= allowed) & (weights >= min_p)
+
+
+@triton.jit
+def _outcome(
+    features: tl.tensor, weights: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor
+) -> tl.tensor:
+    """Store an outcome's features, and return its logit."""
+    tl.store(features, first)
+    tl.store(features + 1, second)
+    tl.store(features + 2, third)
+    return first * tl.load(weights) + second * tl.load(weights + 1) + third * tl.load(weights + 2)
 
 
 @triton.jit
 def _score_edges(
-    transitions: tl.tensor, candidates: tl.tensor, lengths: tl.tensor, slots: tl.tensor, controls: tl.tensor,
-    keys: tl.tensor, edges: tl.tensor, DEPTH: tl.constexpr, K: tl.constexpr,
+    transitions: tl.tensor, candidates: tl.tensor, lengths: tl.tensor, slots: tl.tensor, weights: tl.tensor,
+    controls: tl.tensor, keys: tl.tensor, bias: tl.tensor, counts: tl.tensor, prompted: tl.tensor,
+    scores: tl.tensor, features: tl.tensor, VOCABULARY: tl.constexpr, DEPTH: tl.constexpr, K: tl.constexpr,
 ) -> None:  # fmt: skip
     table, lane = tl.program_id(0), tl.arange(0, K)
-    at = (table * K + tl.program_id(1)) * K + lane
-    slot = tl.load(slots + table // DEPTH)
+    sender = table * K + tl.program_id(1)
+    slot, tokens = tl.load(slots + table // DEPTH), tl.load(candidates + table * K + lane)
+    entries = slot.to(tl.int64) * VOCABULARY + tokens
+    count = tl.load(counts + entries).to(tl.float32)
+    seen = (count > 0) | (tl.load(prompted + entries) != 0)
+    logits = tl.load(transitions + sender * K + lane)
+    logits = penalize(
+        tl.where(tl.abs(logits) < INF, logits, 0.0) + tl.load(bias + entries), count, seen, controls, slot
+    )
+
     temperature, top_k, top_p, min_p = load_controls(controls, slot, 0)
-    logits = tl.load(transitions + at)
-    logits = tl.where(tl.abs(logits) < INF, logits, 0.0)
+    plain = _log_softmax(logits / tl.maximum(temperature, 1.0))
+    noisy = plain
     if temperature > 0:
-        logits /= temperature
-        weights = tl.exp(logits - tl.max(logits))
-        likelier = logits[None, :] > logits[:, None]
-        ranked = tl.sum(likelier.to(tl.float32), 1) < top_k
-        ahead = tl.sum(tl.where(likelier, weights[None, :], 0.0), 1)
-        kept = ranked & (ahead <= top_p * tl.sum(tl.where(ranked, weights, 0.0))) & (weights >= min_p)
-        position = tl.load(lengths + table // DEPTH) + table % DEPTH + 1
-        logits += gumbel(keys, slot, position, tl.load(candidates + table * K + lane))
-        logits -= tl.where(kept, 0.0, _FILTERED)
-    logits -= tl.max(logits)
-    tl.store(edges + at, logits - tl.log(tl.sum(tl.exp(logits))))
+        noise = gumbel(keys, slot, tl.load(lengths + table // DEPTH) + table % DEPTH + 1, tokens)
+        noise -= tl.where(_passes(logits / temperature, top_k, top_p, min_p), 0.0, _FILTERED)
+        noisy = _log_softmax((logits + temperature * noise) / tl.maximum(temperature, 1.0))
+
+    own, row = weights + tl.where(temperature > 0, 2 * _FEATURES, 0), features + sender * (K + 1) * _FEATURES
+    children = _outcome(row + lane * _FEATURES, own, noisy, plain, seen.to(tl.float32))
+    none = _outcome(row + K * _FEATURES, own + _FEATURES, 1.0, tl.min(noisy), tl.min(plain))
+    top = tl.maximum(tl.max(children), none)
+    tl.store(scores + sender * K + lane, children - top - tl.log(tl.sum(tl.exp(children - top)) + tl.exp(none - top)))
 
 
 def launch(inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Sequence[Tensor]) -> None:
-    requests, depth, k = inputs[1].shape
-    _score_edges[requests * depth, k](*inputs, *outputs, depth, k, num_warps=1)
+    (requests, depth, k), vocabulary = inputs[1].shape, inputs[-1].shape[1]
+    _score_edges[requests * depth, k](*inputs, *outputs, vocabulary, depth, k, num_warps=1)

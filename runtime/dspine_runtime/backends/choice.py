@@ -10,7 +10,8 @@ from dspine_plugins.operator import PLUGIN_VERSION
 from dspine_plugins.tensorrt import library
 
 from ..bundle import ENGINES, GRAPHS, Bundle, plan_name
-from ..checkpoints.dspine import DSpineCheckpoint
+from ..checkpoints.dspine import DSpineConfig
+from ..checkpoints.files import Reader
 from ..device import architecture, dtype_name
 from ..drafting import Backend
 from ..errors import BuildError, BundleError
@@ -31,7 +32,9 @@ class Choice(NamedTuple):
     parity: Parity | BuildError | None  # None on the CPU, where the references themselves run.
 
 
-def check_engines(bundle: Bundle, name: str, device: torch.device, dtype: torch.dtype) -> library.TensorRT:
+def check_engines(
+    bundle: Bundle, name: str, device: torch.device, dtype: torch.dtype, precision: str | None
+) -> library.TensorRT:
     """Refuse engines that do not suit this machine, without opening them. Returns the library that does."""
     engines = bundle.manifest.engines
     if engines is None or name not in ("auto", bundle.manifest.backend):
@@ -50,18 +53,22 @@ def check_engines(bundle: Bundle, name: str, device: torch.device, dtype: torch.
         bundle.refuse("GPU architecture", engines.architecture, found)
     if engines.dtype != dtype_name(dtype):
         bundle.refuse("dtype", engines.dtype, dtype_name(dtype), dtype=dtype_name(dtype))
+    if precision not in (None, engines.draft_precision):
+        bundle.refuse("draft_precision", engines.draft_precision, precision, draft_precision=precision)
     return library.load(engines.library)
 
 
-def open_engines(bundle: Bundle, name: str, draft: DSpineCheckpoint, embedding: Tensor, tables: Tables) -> Choice:
+def open_engines(
+    bundle: Bundle, name: str, config: DSpineConfig, read: Reader, embedding: Tensor, tables: Tables
+) -> Choice:
     """Load a bundle's engines, and show that they match the reference on this device."""
     device, dtype = embedding.device, embedding.dtype
-    tensorrt = check_engines(bundle, name, device, dtype)
+    tensorrt = check_engines(bundle, name, device, dtype, config.precision)
     bundle.check_files(ENGINES, checksums=True)
     context, block = (bundle.folder / plan_name(graph) for graph in GRAPHS)
     backend = plan_backend(bundle.manifest.backend, tensorrt, context, block, device)
-    reference = torch_backend(draft.config, draft.files.reader(device, dtype))
-    parity = check_parity(draft.config, backend, reference, embedding, tables, bundle.manifest.limits)
+    reference = torch_backend(config, read)
+    parity = check_parity(config, backend, reference, embedding, tables, bundle.manifest.limits)
     return Choice(backend, "its engines match the reference", parity)
 
 
@@ -75,23 +82,23 @@ def reason_for_torch(name: str, bundle: Bundle | None, device: torch.device) -> 
 
 
 def choose_backend(
-    name: str, bundle: Bundle | None, draft: DSpineCheckpoint, embedding: Tensor, tables: Tables
+    name: str, bundle: Bundle | None, config: DSpineConfig, read: Reader, embedding: Tensor, tables: Tables
 ) -> Choice:
     device, reason = embedding.device, reason_for_torch(name, bundle, embedding.device)
     if reason is None and bundle:
         try:
-            return open_engines(bundle, name, draft, embedding, tables)
+            return open_engines(bundle, name, config, read, embedding, tables)
         except (RuntimeError, BundleError) as error:
             if name != "auto":
                 raise
             reason = str(error)
             log.warning("using the torch backend: %s", reason)
-    modules = torch_backend(draft.config, draft.files.reader(device, embedding.dtype))
+    modules = torch_backend(config, read)
     if device.type != "cuda":
         return Choice(modules, str(reason), None)
     parity: Parity | BuildError
     try:
-        parity = check_parity(draft.config, modules, modules, embedding, tables, default_limits(PARITY_CACHE_TOKENS))
+        parity = check_parity(config, modules, modules, embedding, tables, default_limits(PARITY_CACHE_TOKENS))
     except BuildError as error:  # There is nothing left to fall back on, and poor drafts cost only speed.
         parity = error
         log.warning("%s", error)

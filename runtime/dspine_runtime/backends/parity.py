@@ -10,7 +10,7 @@ from torch import Tensor
 from dspine_plugins.operator import references_only
 
 from ..checkpoints.dspine import DSpineConfig
-from ..drafting import Backend, BlockDrafter
+from ..drafting import Backend, BlockPass
 from ..errors import BuildError
 from ..limits import Limits
 from ..models.dspine import Tables
@@ -56,7 +56,7 @@ def check_parity(
 
     results = []
     for runner, mode in ((backend, contextlib.nullcontext()), (reference, references_only())):
-        drafter = BlockDrafter(config, runner, embedding, tables, limits, chain=True)
+        drafter = BlockPass(config, runner, embedding, tables, limits)
         with mode, side_stream(device):
             for request in range(requests):
                 for rows in torch.arange(length, device=device).split(built["max_num_tokens"]):

@@ -9,6 +9,6 @@ from ..models.linear import pack_weights
 
 def torch_backend(config: DSpineConfig, read: Reader) -> Backend:
     context, block = ContextGraph(config, read), BlockGraph(config, read)
-    pack_weights(context)
-    pack_weights(block)
+    for module in (context, block):
+        pack_weights(module, context.norm.dtype)
     return Backend("torch", context, block)

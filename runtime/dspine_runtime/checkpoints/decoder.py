@@ -1,7 +1,10 @@
 """The stack of Qwen- or Llama-style layers that targets and drafters have in common."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from dspine_plugins.products import Narrow
+
+from .fp8 import StoredFp8, read_fp8
 from .rope import Rope, read_rope
 from .settings import Settings
 
@@ -19,6 +22,17 @@ class DecoderConfig:
     windows: tuple[int, ...]  # For each layer, the positions that a row sees; 0 is no limit.
     head_norms: bool
     biased: tuple[str, ...]  # The projections that have a bias: q, k, v, o, gate, up, down.
+    narrow: Narrow | None = None  # The projections run with weights of one byte.
+    stored: StoredFp8 | None = None  # The checkpoint has them so already.
+
+    def narrowed(self, kind: Narrow) -> "DecoderConfig":
+        if not self.can_narrow:
+            raise ValueError(f"{kind} weights need projections whose input sizes are multiples of 4")
+        return replace(self, narrow=kind)
+
+    @property
+    def can_narrow(self) -> bool:
+        return not any(width % 4 for width in (self.hidden, self.intermediate, self.heads * self.head_dim))
 
     @property
     def layers(self) -> int:
@@ -43,6 +57,8 @@ class DecoderConfig:
         for module, shapes in projections.items():
             layer |= {f"{module}.{name}_proj.weight": shape for name, shape in shapes.items()}
             layer |= {f"{module}.{name}_proj.bias": shape[:1] for name, shape in shapes.items() if name in self.biased}
+            if fp8 := self.stored:
+                layer |= {f"{module}.{x}_proj.{fp8.scale_name}": fp8.scale_shape(*shape) for x, shape in shapes.items()}
         if self.head_norms:
             layer |= {f"self_attn.{name}_norm.weight": (self.head_dim,) for name in "qk"}
         stack = {f"{prefix}layers.{i}.{name}": shape for i in range(self.layers) for name, shape in layer.items()}
@@ -51,7 +67,7 @@ class DecoderConfig:
 
 def read_decoder(config: Settings, family: str) -> DecoderConfig:
     """`family` is qwen3, qwen2 or llama."""
-    config.forbid("quantization_config", "rope_interleaved", "dual_chunk_attention_config")
+    config.forbid("rope_interleaved", "dual_chunk_attention_config")
     config.require("hidden_act", "silu")
     hidden, heads = config.positive("hidden_size"), config.positive("num_attention_heads")
     kv_heads = config.positive("num_key_value_heads", int, heads)
@@ -61,10 +77,12 @@ def read_decoder(config: Settings, family: str) -> DecoderConfig:
     if head_dim % 2:
         config.refuse("head_dim", f"must be even, not {head_dim}")
     biased = ["q", "k", "v"] if family == "qwen2" else ["q", "k", "v", "o"] * config.get("attention_bias", bool, False)
+    intermediate = config.positive("intermediate_size")
+    stored = read_fp8(config, (hidden, intermediate, heads * head_dim))
     return DecoderConfig(
         vocabulary=config.positive("vocab_size"),
         hidden=hidden,
-        intermediate=config.positive("intermediate_size"),
+        intermediate=intermediate,
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
@@ -73,6 +91,8 @@ def read_decoder(config: Settings, family: str) -> DecoderConfig:
         windows=_read_windows(config),
         head_norms=family == "qwen3",
         biased=(*biased, *["gate", "up", "down"] * config.get("mlp_bias", bool, False)),
+        narrow="fp8" if stored else None,
+        stored=stored,
     )
 
 

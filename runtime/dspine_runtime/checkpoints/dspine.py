@@ -1,10 +1,10 @@
 """DSpine drafters in the official format."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ..errors import CheckpointError
+from ..errors import CheckpointError, check_choice
 from .decoder import DecoderConfig, read_decoder
-from .files import ModelFiles, Shapes, Source
+from .files import ModelFiles, Shapes
 from .settings import Settings
 from .target import TargetConfig
 
@@ -69,6 +69,20 @@ class DSpineConfig:
             writes=writes,
         )
 
+    def at(self, precision: str | None) -> "DSpineConfig":
+        """As run at a draft precision. In int8 the head is coarse too, so it is asked for twice the candidates.
+
+        The Transition Cache then scores them all against the target's own head.
+        """
+        if precision != "int8":
+            return self
+        wider = 2 * self.candidates if 2 * self.candidates <= min(32, self.decoder.vocabulary) else self.candidates
+        return replace(self, decoder=self.decoder.narrowed("int8"), candidates=wider)
+
+    @property
+    def precision(self) -> str:
+        return self.decoder.narrow or "full"
+
     def tensor_shapes(self) -> Shapes:
         layers, hidden, code, rank = self.decoder.layers, self.decoder.hidden, self.code, self.rank
         bridge = {
@@ -90,8 +104,8 @@ class DSpineConfig:
 
 
 class DSpineCheckpoint:
-    def __init__(self, source: Source, target: TargetConfig) -> None:
-        self.files = ModelFiles(source, prefix="model.")
+    def __init__(self, files: ModelFiles, target: TargetConfig) -> None:
+        self.files = files
         self.config = DSpineConfig.read(self.files.config)
         if (self.files.folder / "mask_embedding.pt").exists():
             raise CheckpointError(f"{self.files.folder}: a drafter with its own mask_embedding.pt is not supported")
@@ -117,11 +131,20 @@ class DSpineCheckpoint:
             raise CheckpointError(f"{files.folder}: {BRIDGE}out.weight must be zero")
 
 
+def choose_precision(name: str, config: DSpineConfig, *, exact: bool) -> str:
+    """`auto` is int8, unless the drafter's `exact` numbers are what is wanted."""
+    if check_choice("draft_precision", name, ("auto", "full", "int8")) == "auto":
+        return "int8" if config.decoder.can_narrow and not exact else "full"
+    return name
+
+
 def _refuse_variants(config: Settings, options: Settings) -> None:
     if config.get("architectures", list) not in (["DFlashDraftModel"], ["DSpineDraftModel"]):
         config.refuse("architectures", "must be DFlashDraftModel or DSpineDraftModel")
     config.require("is_causal", True)
-    config.forbid("has_embed_tokens", "tie_word_embeddings", "attention_bias", "mlp_bias", *_SHIFTED_ROWS)
+    config.forbid(
+        "quantization_config", "has_embed_tokens", "tie_word_embeddings", "attention_bias", "mlp_bias", *_SHIFTED_ROWS
+    )
     options.forbid(*_OTHER_FAMILIES, *_SHIFTED_ROWS)
     for key in ("attention_value_scale", "selected_prefix_feature_reliability"):
         if key in options:

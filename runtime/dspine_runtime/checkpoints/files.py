@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from .settings import Settings
 Source = str | os.PathLike[str]
 Shapes = Mapping[str, tuple[int, ...]]
 Reader = Callable[[str], Tensor]
-"""Gives a checkpoint's tensor by name, on the model's device and in its dtype."""
+"""Gives a checkpoint's tensor by name, on the model's device and in its dtype. FP8 and its scales stay exact."""
 
 SMALL_FILES = (
     "config.json",
@@ -83,8 +83,8 @@ class ModelFiles:
     def __contains__(self, name: str) -> bool:
         return name in self._stored
 
-    def check(self, required: Shapes, optional: Shapes) -> None:
-        """Refuse a missing, unknown or misshapen tensor. Reads only the headers."""
+    def check(self, required: Shapes, optional: Shapes, fp8: Collection[str] = ()) -> None:
+        """Refuse a missing, unknown or misshapen tensor. Those in `fp8` must be FP8. Reads only the headers."""
         problems = [f"unknown tensor {name}" for name in self._stored if name not in required and name not in optional]
         missing = [f"missing tensor {name}" for name in required if name not in self]
         problems = problems[:2] + missing + problems[2:]
@@ -93,8 +93,8 @@ class ModelFiles:
                 header = self._slice(name)
                 if tuple(header.get_shape()) != shape:
                     problems.append(f"tensor {name} has shape {header.get_shape()}, but the config implies {[*shape]}")
-                elif shape and header.get_dtype() not in _FLOATS:
-                    problems.append(f"tensor {name} is {header.get_dtype()}; quantised weights are not supported")
+                elif shape and header.get_dtype() not in (allowed := ("F8_E4M3",) if name in fp8 else _FLOATS):
+                    problems.append(f"tensor {name} is {header.get_dtype()}, but the config implies {allowed[0]}")
         if problems:
             more = f"; and {len(problems) - 4} more" if len(problems) > 4 else ""
             raise CheckpointError(f"{self.folder}: {'; '.join(problems[:4])}{more}")
@@ -104,7 +104,14 @@ class ModelFiles:
         return file.get_tensor(key)
 
     def reader(self, device: torch.device, dtype: torch.dtype) -> Reader:
-        return lambda name: self.tensor(name).to(device, dtype)
+        def read(name: str) -> Tensor:
+            tensor = self.tensor(name)
+            is_scale = name.endswith(("weight_scale", "weight_scale_inv"))
+            return tensor.to(
+                device, tensor.dtype if tensor.element_size() == 1 else torch.float32 if is_scale else dtype
+            )
+
+        return read
 
     def fingerprint(self) -> str:
         """A digest of every tensor's name, shape and first row, which tells fine-tunes apart without reading them."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from .decoder import DecoderConfig, read_decoder
-from .files import ModelFiles, Shapes, Source
+from .files import ModelFiles, Shapes
 from .settings import Settings
 
 ARCHITECTURES = {"Qwen3ForCausalLM": "qwen3", "Qwen2ForCausalLM": "qwen2", "LlamaForCausalLM": "llama"}
@@ -32,8 +32,8 @@ class TargetConfig:
 
 
 class TargetCheckpoint:
-    def __init__(self, source: Source) -> None:
-        self.files = ModelFiles(source)
+    def __init__(self, files: ModelFiles) -> None:
+        self.files = files
         self.config = TargetConfig.read(self.files.config)
         self.generation = Settings.read(self.files.folder / "generation_config.json", optional=True)
         declared = self.generation if "eos_token_id" in self.generation else self.files.config
@@ -44,7 +44,10 @@ class TargetCheckpoint:
     def check_weights(self) -> None:
         decoder, required = self.config.decoder, self.config.tensor_shapes()
         stale = (f"model.layers.{layer}.self_attn.rotary_emb.inv_freq" for layer in range(decoder.layers))
-        self.files.check(required, {HEAD: required[EMBEDDING], **dict.fromkeys(stale, (decoder.head_dim // 2,))})
+        optional = {HEAD: required[EMBEDDING], **dict.fromkeys(stale, (decoder.head_dim // 2,))}
+        fp8 = [name for name in required if name.endswith("_proj.weight") and decoder.stored]
+        optional |= {name.removesuffix("weight") + "input_scale": (1,) for name in fp8}
+        self.files.check(required, optional, set(fp8))
 
     @property
     def head_name(self) -> str:

@@ -15,34 +15,43 @@ from dspine_plugins.transition import top_k, transition_cache
 from ..checkpoints.dspine import BRIDGE, DSpineConfig
 from ..checkpoints.files import Reader
 from .layers import Layers
-from .linear import Linear, frozen, linear
+from .linear import Linear, Matrix, as_matrix, frozen, linear, pack
 
 
 class Tables(NamedTuple):
     """Everything of vocabulary size. The engines take these as inputs, so the GPU holds them once."""
 
-    search_head: Tensor  # The head, in any form that `linear` reads. It only finds the candidates.
-    head: Tensor  # The head as a plain matrix, to score them.
+    head: Tensor  # A plain matrix, to score the candidates.
     senders: Tensor
     receivers: Tensor
+    search: Matrix  # The head again, in any form that `linear` reads. It only finds the candidates.
 
     @classmethod
-    def build(cls, config: DSpineConfig, read: Reader, head: Tensor, search_head: Tensor) -> "Tables":
+    def build(cls, config: DSpineConfig, read: Reader, head: Tensor, fast_head: Matrix) -> "Tables":
+        """`fast_head` is the target's own form of `head`, which a drafter at full precision shares."""
         sending = torch.cat([read(f"{BRIDGE}{name}.weight") for name in ("predecessor_gate", "prev")])
         senders = F.linear(read(f"{BRIDGE}codebook") * config.code**0.5, sending)
         receivers = head @ (read("norm.weight")[:, None] * read(f"{BRIDGE}feature_write_weights")[-1])
-        return cls(search_head, head, senders, receivers)
+        narrow = config.decoder.narrow
+        return cls(head, senders, receivers, pack(as_matrix(head, narrow), narrow, head.dtype) if narrow else fast_head)
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return self.head, self.senders, self.receivers, *self.search
 
 
 class ContextGraph(nn.Module):
-    """The target's taps for some tokens, to those tokens' keys and values in every draft layer."""
+    """The target's taps for some tokens, to those tokens' keys and values in every draft layer.
+
+    It is never narrowed: a few channels of the taps are so large that the weights which meet them would round to 0.
+    """
 
     def __init__(self, config: DSpineConfig, read: Reader) -> None:
         super().__init__()
         self.config = config.decoder
         layers = [f"layers.{index}.self_attn" for index in range(config.decoder.layers)]
-        self.fuse, self.norm = Linear(read("fc.weight")), frozen(read("hidden_norm.weight"))
-        self.kv = Linear(torch.cat([read(f"{layer}.{name}_proj.weight") for name in "kv" for layer in layers]))
+        self.fuse, self.norm = Linear([read("fc.weight")]), frozen(read("hidden_norm.weight"))
+        self.kv = Linear([torch.cat([read(f"{layer}.{name}_proj.weight") for name in "kv" for layer in layers])])
         self.k_norm = frozen(torch.stack([read(f"{layer}.k_norm.weight") for layer in layers]))
 
     def forward(self, taps: Tensor, rotation: Tensor) -> Tensor:
@@ -66,7 +75,7 @@ class BlockGraph(nn.Module):
         self.writes = nn.ParameterDict({str(index): frozen(writes[index].clone()) for index in config.writes})
         self.mix = frozen(torch.cat([read(f"{BRIDGE}{name}.weight") for name in ("gate", "predecessor_gate", "prev")]))
         self.bias = frozen(read(f"{BRIDGE}gate.bias"))
-        self.project = Linear(writes[-1].T.contiguous())
+        self.project = Linear([writes[-1].T.contiguous()])
         self.gram = frozen((writes[-1].T.float() @ writes[-1].float()).to(writes.dtype))
 
     def forward(
@@ -76,11 +85,10 @@ class BlockGraph(nn.Module):
         anchors: Tensor,
         lengths: Tensor,
         page_table: Tensor,
-        search_head: Tensor,
         head: Tensor,
         senders: Tensor,
         receivers: Tensor,
-        *pools: Tensor,
+        *resident: Tensor,
     ) -> tuple[Tensor, Tensor]:
         """Returns candidates [requests, block - 1, k] and transition logits [requests, block - 1, k, k].
 
@@ -88,11 +96,12 @@ class BlockGraph(nn.Module):
         rotation    [requests, block, 2, dim]
         anchors     [requests]: token ids
         lengths     [requests]: tokens in the context, which is also the anchor's position
-        pools       one for each layer, addressed by `page_table` [requests, pages], and only read
+        resident    `Tables.search`, and then a pool for each layer, addressed by `page_table` and only read
         """
+        search, pools = resident[: -len(self.layers)], resident[-len(self.layers) :]
         anchor = F.embedding(anchors, senders)
         x, before, gate = self.first_pass(embeddings, rotation, anchor, self._layout(lengths, page_table), pools)
-        candidates = top_k(linear(x[:, 1:].contiguous(), search_head), k=self.config.candidates)
+        candidates = top_k(linear(x[:, 1:].contiguous(), search, self.config.decoder.narrow), k=self.config.candidates)
         transitions = transition_cache(
             *(before, gate, self.project(before), anchors, candidates),
             *(head, senders, receivers, self.gram, self.bias, self.layers[-1].get_parameter("next_norm")),

@@ -13,7 +13,7 @@ from dspine_plugins.rope import norm_rope, norm_rope_store
 from ..checkpoints.decoder import DecoderConfig
 from ..checkpoints.files import Reader
 from ..checkpoints.rope import Rope
-from .linear import Linear, frozen
+from .linear import Linear, as_matrix, frozen
 
 
 class Rotary(nn.Module):
@@ -39,8 +39,12 @@ class DecoderLayer(nn.Module):
         following = f"layers.{index + 1}.input_layernorm" if index + 1 < config.layers else "norm"
 
         def merged(module: str, *names: str) -> Linear:
-            kinds = ("weight", "bias") if names[0] in config.biased else ("weight",)
-            return Linear(*(torch.cat([read(f"{own}{module}.{name}_proj.{kind}") for name in names]) for kind in kinds))
+            paths, stored = [f"{own}{module}.{name}_proj" for name in names], config.stored
+            parts = [
+                stored.read_matrix(read, x) if stored else as_matrix(read(f"{x}.weight"), config.narrow) for x in paths
+            ]
+            bias = torch.cat([read(f"{path}.bias") for path in paths]) if names[0] in config.biased else None
+            return Linear([torch.cat(tensors) for tensors in zip(*parts)], bias, config.narrow)
 
         self.config, self.window = config, config.windows[index]
         self.qkv, self.out = merged("self_attn", "q", "k", "v"), merged("self_attn", "o")

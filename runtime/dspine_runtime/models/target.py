@@ -21,7 +21,8 @@ class Target(nn.Module):
         self.config = config
         self.embedding = frozen(read(EMBEDDING))
         self.layers = Layers(config, read, "model.")
-        self.head = Linear(self.embedding if head_name == EMBEDDING else read(head_name))
+        self.head_matrix = self.embedding if head_name == EMBEDDING else frozen(read(head_name))
+        self.head = Linear((self.head_matrix,))
         self.rotary = Rotary(config.rope, self.embedding.device)
 
     def forward(

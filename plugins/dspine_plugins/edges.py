@@ -1,0 +1,70 @@
+"""From the drafter's transition logits to the chance that the target takes each edge.
+
+That chance is a softmax over a sender's K children and one more outcome, "none of them". Each outcome's logit is linear
+in three features, and the runtime learns the weights from the rounds that it serves.
+"""
+
+import torch
+from torch import Tensor
+
+from .noise import gumbel
+from .operator import operator
+from .sampling import penalize
+
+FEATURES = 3
+RAW_WEIGHTS = ((1.0, 0.0, 0.0), (-30.0, 0.0, 0.0))
+"""The weights that give the drafter's own softmax."""
+
+FILTERED = 4.0
+"""Taken off the score of a draft that fails a request's filters. It is finite because the target may rank otherwise."""
+FLOOR = -20.0
+
+
+@operator(shapes=lambda table, *_: [table, (*table[:3], table[3] + 1, FEATURES)], dtypes=(None, None), kernel="edges")
+def score_edges(
+    transitions: Tensor,
+    candidates: Tensor,
+    lengths: Tensor,
+    slots: Tensor,
+    weights: Tensor,
+    controls: Tensor,
+    keys: Tensor,
+    bias: Tensor,
+    counts: Tensor,
+    prompted: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Returns the log-probability of each edge [requests, depth, k, k], and the features of each outcome.
+
+    The logits get the request's bias, penalties, temperature and filters, and the very noise that the target will use.
+    The penalties miss the drafts on a node's own path. The anchor is at position `lengths`. NaN counts as 0.
+
+    A child's features are its log-probability with the noise, the same without, and whether the request's text already
+    holds its token. Those of "none" are 1 and the least of each of the two log-probabilities.
+    `weights` is [greedy or sampled, child or none, FEATURES].
+    """
+    settings, tokens = controls[slots][:, None, None], (slots[:, None, None, None], candidates[:, :, None])
+    temperature, top_k, top_p, min_p, *_ = settings[..., None].unbind(-2)
+    generated, in_prompt = counts[tokens], prompted[tokens]
+    logits = penalize(transitions.nan_to_num(0, 0, 0) + bias[tokens], generated, in_prompt, settings)
+    # Below temperature 1, what is left to guess is the drafter's error, so the scale stays that of the logits.
+    scale, sampled = temperature.clamp(min=1), temperature > 0
+    noisy = plain = (logits / scale).log_softmax(-1).clamp(min=FLOOR)
+    if sampled.any():
+        depths = torch.arange(1, candidates.shape[1] + 1, dtype=torch.int32, device=lengths.device)
+        noise = gumbel(keys[slots][:, None, None], (lengths[:, None] + depths)[..., None], candidates)[:, :, None]
+        if ((top_k < logits.shape[-1]) | (top_p < 1) | (min_p > 0)).any():
+            noise = noise - FILTERED * ~_passes(logits / temperature.where(sampled, 1), top_k, top_p, min_p)
+        noisy = ((logits + temperature * noise) / scale).log_softmax(-1).clamp(min=FLOOR)
+
+    children = torch.stack((noisy, plain, (in_prompt | (generated > 0)).float().expand_as(plain)), -1)
+    none = torch.stack((torch.ones_like(plain[..., 0]), noisy.amin(-1), plain.amin(-1)), -1)[..., None, :]
+    of_child, of_none = weights[sampled.flatten().long(), :, :, None].unbind(1)
+    outcomes = (children.flatten(1, 3) @ of_child).view_as(plain), (none.flatten(1, 3) @ of_none).view(none.shape[:-1])
+    return torch.cat(outcomes, -1).log_softmax(-1)[..., :-1].contiguous(), torch.cat((children, none), -2)
+
+
+def _passes(logits: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
+    weights = (logits - logits.amax(-1, keepdim=True)).exp()
+    likelier = logits[..., None, :] > logits[..., None]
+    ranked, ahead = likelier.sum(-1) < top_k, (weights[..., None, :] * likelier).sum(-1)
+    return ranked & ((ahead <= top_p * (weights * ranked).sum(-1, keepdim=True)) | (top_p >= 1)) & (weights >= min_p)

@@ -1,0 +1,60 @@
+"""Rounds on made-up requests, to time them. Only while nothing is being served, and on the compute stream."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+
+from .decoder import Decoder
+from .measurements import time_calls
+from .runner import Runner
+
+SHORT, LONG = 32, 1024  # Context lengths.
+
+
+@contextlib.contextmanager
+def rehearsal(decoder: Decoder, requests: int, context: int) -> Iterator[Callable[[], object]]:
+    """Seats greedy requests in slots 1 to `requests`. Gives a function that sets them back to `context` tokens."""
+    state, limits, slots = decoder.state, decoder.limits, slice(1, requests + 1)
+    width = min((context + decoder.depth + 128) // limits.page_size + 1, limits.table_width)
+    # As in a live batch, the pages of several requests interleave. A small pool is gone round more than once.
+    pages = torch.arange(requests * width, device=state.device).view(width, requests).T % limits.pages + 1
+    decoder.clear_pages(min(requests * width, limits.pages))
+
+    def reset() -> None:
+        state.lengths[slots].fill_(context)
+        state.remaining[slots].fill_(limits.capacity)
+
+    state.page_table[slots, :width] = pages
+    state.tokens[slots, : context + 1].random_(
+        decoder.target.config.vocabulary, generator=torch.Generator(state.device)
+    )
+    state.widths[slots].fill_(limits.capacity)
+    try:
+        reset()
+        yield reset
+    finally:
+        state.remaining[slots].zero_()
+
+
+def time_rounds(runner: Runner) -> list[tuple[float, ...]]:
+    """The timings that `Costs` takes."""
+    decoder = runner.decoder
+    timings: list[tuple[float, ...]] = []
+    most, on_gpu = decoder.limits.max_batch_size, decoder.state.device.type == "cuda"
+    short, long = (max(min(length, decoder.limits.capacity - runner.shapes.nodes), 1) for length in (SHORT, LONG))
+
+    def measure() -> None:
+        for requests in sorted({1, min(8, most), most if on_gpu else 1}):
+            # On the CPU, time grows in proportion well before the largest budgets, which would take seconds.
+            shapes = [shape for shape in runner.shapes.for_batch(requests) if on_gpu or shape.rows <= 64]
+            for context, timed in ((short, shapes), (long, shapes[:: 2 if on_gpu or requests == 1 else len(shapes)])):
+                with rehearsal(decoder, requests, context) as reset:
+                    for shape in timed:
+                        run = partial(runner.run_round, range(1, requests + 1), shape)
+                        seconds = min(time_calls(run, decoder.state.device, 3, reset))
+                        timings.append((requests, shape.rows, shape.nodes > 1, context, seconds))
+
+    runner.do(measure)
+    return timings
