@@ -18,5 +18,5 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --prefer-binary --constraint constraints.txt --editable '.[dev,rtx]'
+	$(BIN)/pip install --quiet --prefer-binary --constraint constraints.txt --editable '.[bench,dev,rtx]'
 	touch $@

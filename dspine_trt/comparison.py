@@ -1,14 +1,16 @@
 """Telling a changed answer from a near-tie that rounding flipped."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
-from dspine_runtime.params import MAX_LOGPROBS, SamplingParams
+from dspine_plugins.noise import gumbel
+from dspine_runtime.params import SamplingParams
+from dspine_runtime.request import noise_key
 
 from .llm import LLM
-from .outputs import RequestOutput
 
 ROUNDING = {torch.float32: 1e-3, torch.bfloat16: 0.5}
 """The largest gap between two logits that kernels of different shapes may reverse.
@@ -30,16 +32,26 @@ class Difference(NamedTuple):
         return f"{change}; their logits are {self.margin:.3g} apart: {cause}"
 
 
-def first_difference(llm: LLM, expected: RequestOutput, found: RequestOutput) -> Difference | None:
-    """Where two greedy answers to one prompt part, as `llm` judges it."""
-    right, other = expected.outputs[0].token_ids, found.outputs[0].token_ids
+def first_difference(
+    llm: LLM, prompt: Sequence[int], right: Sequence[int], other: Sequence[int], params: SamplingParams | None = None
+) -> Difference | None:
+    """Where two answers to one prompt part, as `llm` judges it. `params` are those of both, if they were sampled."""
     if right == other:
         return None
     at = next((at for at, pair in enumerate(zip(right, other)) if pair[0] != pair[1]), None)
     if at is None:
         at = min(len(right), len(other))
         return Difference(at - 1, right[at - 1], other[at - 1], math.inf, False)
-    probe = llm.generate([*expected.prompt_token_ids, *right[:at]], SamplingParams(max_tokens=1, logprobs=MAX_LOGPROBS))
-    top = (probe.outputs[0].logprobs or [])[0].top
-    margin = abs(top[right[at]] - top[other[at]]) if {right[at], other[at]} <= top.keys() else math.inf
-    return Difference(at, right[at], other[at], margin, margin <= ROUNDING[llm.setup.dtype])
+
+    pair, context = (right[at], other[at]), [*prompt, *right[:at]]
+    forced = [SamplingParams(max_tokens=1, logprobs=0, logit_bias={token: 100}) for token in pair]
+    scores = torch.tensor([result.outputs[0].cumulative_logprob for result in llm.generate([context] * 2, forced)])
+    filtered = False
+    if params and params.effective_temperature:
+        key, position, tokens = (torch.tensor(x).int() for x in (noise_key(params.seed, 0), len(context), pair))
+        scores += params.effective_temperature * gumbel(key, position, tokens)
+        filtered = bool(params.top_k or params.min_p or (params.top_p or 1) < 1)
+    margin = float((scores[0] - scores[1]).abs())
+    # Rounding can also move a token across the edge of a filter, which no margin between the two would show.
+    is_rounding = margin <= ROUNDING[llm.setup.dtype] or (filtered and llm.setup.dtype == torch.bfloat16)
+    return Difference(at, *pair, margin, is_rounding)

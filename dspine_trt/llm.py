@@ -8,8 +8,10 @@ import numpy as np
 import torch
 
 from dspine_runtime.checkpoints.pair import Checkpoints
+from dspine_runtime.checkpoints.target import TargetCheckpoint
+from dspine_runtime.engine import Engine
 from dspine_runtime.errors import GenerationError, check_integer
-from dspine_runtime.loading import load_engine
+from dspine_runtime.loading import Setup, load_engine
 from dspine_runtime.options import settle
 from dspine_runtime.params import SamplingParams
 from dspine_runtime.request import Request
@@ -51,9 +53,7 @@ class LLM:
         calibrate: bool | None = None,
     ) -> None:
         checkpoints = Checkpoints.open(*with_defaults(model, draft))
-        self.tokenizer = Tokenizer(checkpoints.target.files.folder)
-        self._end_tokens, self._generation = checkpoints.target.end_tokens, checkpoints.target.generation
-        self._vocabulary = checkpoints.target.config.decoder.vocabulary
+        tokenizer = Tokenizer(checkpoints.target.files.folder)
         options = settle(
             checkpoints,
             device=device,
@@ -70,8 +70,19 @@ class LLM:
             copy_drafts=copy_drafts,
             calibrate=calibrate,
         )
-        engine, self.setup = load_engine(checkpoints, options)
-        self.limits, self._worker = engine.limits, Worker(engine)
+        self._start(checkpoints.target, tokenizer, *load_engine(checkpoints, options))
+
+    @classmethod
+    def _around(cls, target: TargetCheckpoint, tokenizer: Tokenizer, engine: Engine, setup: Setup) -> Self:
+        """For the benchmark, whose engines share one target."""
+        llm = cls.__new__(cls)
+        llm._start(target, tokenizer, engine, setup)
+        return llm
+
+    def _start(self, target: TargetCheckpoint, tokenizer: Tokenizer, engine: Engine, setup: Setup) -> None:
+        self.tokenizer, self.setup, self.limits, self._worker = tokenizer, setup, engine.limits, Worker(engine)
+        self._end_tokens, self._generation = target.end_tokens, target.generation
+        self._vocabulary = target.config.decoder.vocabulary
         self._finalizer = weakref.finalize(self, self._worker.close)
 
     @overload

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from dspine_runtime.errors import check_integer
 from dspine_runtime.text.template import Message
 
 Conversation = list[Message]
@@ -24,6 +25,11 @@ BUILT_IN = [
         "Write a short, polite email that moves Thursday's meeting to next week.",
     )
 ]
+
+
+def choose_prompts(file: str | None, limit: int | None) -> list[Conversation]:
+    conversations = read_prompts(Path(file)) if file else BUILT_IN
+    return conversations if limit is None else conversations[: check_integer("limit", limit)]
 
 
 def read_prompts(path: Path) -> list[Conversation]:

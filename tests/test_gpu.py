@@ -67,6 +67,8 @@ def test_bfloat16_differs_from_plain_decoding_only_at_near_ties():
     options, params = ON_GPU | {"dtype": "bfloat16"}, SamplingParams(max_tokens=160)
     with open_kit(**options, speculation="tree") as fast, open_kit(**options, speculation="off") as plain:
         results = fast.generate(PROMPTS, params)
-        differences = [first_difference(plain, *pair) for pair in zip(plain.generate(PROMPTS, params), results)]
+        differences = [
+            first_difference(plain, x, ids(plain.generate(x, params)), ids(y)) for x, y in zip(PROMPTS, results)
+        ]
     assert [str(difference) for difference in differences if difference and not difference.is_rounding] == []
     assert sum(len(result.speculation.accepted) for result in results) < 100

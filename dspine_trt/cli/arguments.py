@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from dspine_runtime.limits import DEFAULT_BATCH_SIZE, DEFAULT_NUM_TOKENS
 
 from ..defaults import TARGET
+from ..shapes import SHAPES
 
 Options = dict[str, tuple[Callable[[str], Any], str]]
 
@@ -35,14 +36,18 @@ ENGINE: Options = {
     **LIMITS,
     "kv_cache_tokens": (int, "tokens that the cache holds (default: what fits)"),
 }
-SAMPLING: Options = {
-    "max_tokens": (int, "stop after this many tokens"),
-    "min_tokens": (int, "do not stop before this many tokens"),
+BENCH_ENGINE = {name: ENGINE[name] for name in ENGINE if name not in ("speculation", "max_batch_size", "max_seq_len")}
+SAMPLER: Options = {
     "temperature": (float, "0 is greedy"),
     "top_k": (int, "sample among this many tokens"),
     "top_p": (float, "sample among the likeliest tokens that hold this probability"),
     "min_p": (float, "drop tokens less likely than this times the likeliest"),
     "seed": (int, "make sampling repeatable"),
+}
+SAMPLING: Options = {
+    "max_tokens": (int, "stop after this many tokens"),
+    "min_tokens": (int, "do not stop before this many tokens"),
+    **SAMPLER,
     "repetition_penalty": (float, "above 1, discourages tokens in the prompt or the output"),
     "presence_penalty": (float, "taken off the logit of each token in the output"),
     "frequency_penalty": (float, "the same, for each time that it occurs"),
@@ -106,10 +111,24 @@ def dspine_parser() -> argparse.ArgumentParser:
 
     verify = command("verify", "check a bundle's files, its engines, its output and its acceptance length")
     verify.add_argument("bundle", nargs="?", help="a folder that dspine-build wrote; or give --model and --draft")
-    verify.add_argument("--prompts", metavar="FILE", help="a prompt on each line, or JSON Lines (default: built in)")
-    verify.add_argument("--limit", type=int, metavar="N", help="use only the first N prompts")
-    verify.add_argument("--max-tokens", type=int, default=128, metavar="N", help="for each prompt (default: 128)")
+    bench = command("bench", "time plain decoding, each kind of speculation and Transformers, side by side")
+    for checker in (verify, bench):
+        checker.add_argument(
+            "--prompts", metavar="FILE", help="a prompt on each line, or JSON Lines (default: built in)"
+        )
+        checker.add_argument("--limit", type=int, metavar="N", help="use only the first N prompts")
+        checker.add_argument("--max-tokens", type=int, default=128, metavar="N", help="for each prompt (default: 128)")
     _add(verify, "model", MODEL | ENGINE)
+    bench.add_argument("--shapes", choices=SHAPES, help="time a published pair's shapes on random weights")
+    bench.add_argument("--modes", type=_words, metavar="A,B", help="of off, chain, tree and auto (default: all)")
+    bench.add_argument("--peers", type=_words, metavar="A,B", help="of generate, lookup and static; or none")
+    bench.add_argument("--concurrency", type=_numbers, default=[1], metavar="N,N", help="requests at once (default: 1)")
+    bench.add_argument("--context", type=_numbers, metavar="N,N", help="pad the prompts to about these lengths")
+    bench.add_argument("--thinking", action=argparse.BooleanOptionalAction, default=False, help="(default: off)")
+    bench.add_argument("--output", metavar="DIR", help="write bench.txt, bench.json and bench.png here")
+    _add(bench, "model", MODEL | BENCH_ENGINE)
+    _add(bench, "sampling", SAMPLER)
+    bench.set_defaults(seed=0)
 
     doctor = command("doctor", "say what is installed, which backend will run, and how to get what is missing")
     _add(doctor, "model", MODEL)
@@ -135,3 +154,13 @@ def _add(parser: argparse.ArgumentParser, title: str, options: Options) -> argpa
         else:
             group.add_argument(flag, type=kind, metavar=placeholder, help=summary)
     return group
+
+
+def _words(text: str) -> list[str]:
+    return list(dict.fromkeys(text.replace(",", " ").split()))
+
+
+def _numbers(text: str) -> list[int]:
+    if not (words := _words(text)) or not all(word.isdecimal() and int(word) for word in words):
+        raise argparse.ArgumentTypeError(f"expected positive integers, such as 1,8,32, not {text!r}")
+    return [int(word) for word in words]

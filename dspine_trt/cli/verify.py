@@ -10,7 +10,7 @@ from dspine_runtime.params import SamplingParams
 
 from ..comparison import first_difference
 from ..llm import LLM
-from ..prompts import BUILT_IN, read_prompts
+from ..prompts import choose_prompts
 from ..statistics import Speculation
 from .arguments import ENGINE, MODEL, given, without_drafting
 
@@ -24,9 +24,7 @@ def run(arguments: Namespace) -> None:
     )
     if arguments.bundle and arguments.model:
         raise ValueError("give either a bundle or --model")
-    conversations = read_prompts(Path(arguments.prompts)) if arguments.prompts else BUILT_IN
-    if arguments.limit is not None:
-        conversations = conversations[: check_integer("limit", arguments.limit)]
+    conversations = choose_prompts(arguments.prompts, arguments.limit)
 
     source = arguments.bundle or arguments.model
     if arguments.bundle or (source and is_bundle(Path(source).expanduser())):
@@ -48,7 +46,8 @@ def run(arguments: Namespace) -> None:
         results, mode = llm.generate(prompts, params), llm.setup.speculation
     with LLM(**without_drafting(options)) as llm:
         plain = llm.generate(prompts, params)
-        differences = [first_difference(llm, right, found) for right, found in zip(plain, results)]
+        answers = ([result.outputs[0].token_ids for result in each] for each in (plain, results))
+        differences = [first_difference(llm, *row) for row in zip(prompts, *answers)]
 
     for index, difference in enumerate(differences):
         if difference:

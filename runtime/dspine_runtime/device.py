@@ -1,5 +1,6 @@
 """Choosing a device and a dtype, and how much cache fits there."""
 
+import ctypes
 import logging
 
 import torch
@@ -8,6 +9,7 @@ from .errors import check_choice
 
 DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
 OLDEST_GPU = (8, 0)
+_PAUSE_OPENMP = getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
 
 
 def choose_device(name: str | torch.device) -> torch.device:
@@ -49,3 +51,13 @@ def architecture(device: torch.device) -> str | None:
 def make_current(device: torch.device) -> torch.cuda.device:
     """A context for Triton and TensorRT, which work on the current GPU."""
     return torch.cuda.device(device if device.type == "cuda" else -1)
+
+
+def release_cpu_threads() -> None:
+    """End the calling thread's idle OpenMP workers. They start again, in a fraction of a millisecond, when needed.
+
+    Each thread that has run PyTorch keeps its own. Once there are more than cores, GNU OpenMP stops spinning between
+    operators and sleeps, which made a round on two cores half as long again.
+    """
+    if _PAUSE_OPENMP:
+        _PAUSE_OPENMP(1)  # omp_pause_soft

@@ -13,6 +13,7 @@ from dspine_plugins.edges import score_edges
 from dspine_plugins.selection import select_tree
 
 from .calibration import Calibration
+from .checkpoints.dspine import DSpineConfig
 from .state import Batch, SlotState
 
 
@@ -44,7 +45,8 @@ class Tree(NamedTuple):
 
 
 class TreeGrower:
-    def __init__(self, depth: int, k: int, drafting: Drafting, device: torch.device) -> None:
+    def __init__(self, config: DSpineConfig, drafting: Drafting, device: torch.device) -> None:
+        depth, k = config.block - 1, config.candidates
         self._nodes, self._chain = drafting.max_draft_tokens + 1, drafting.speculation == "chain"
         self._span = drafting.max_draft_tokens if drafting.copy_drafts else 0
         self.depth = max(depth, self._span)

@@ -55,7 +55,9 @@ def load_target(checkpoints: Checkpoints, options: Options) -> Target:
 
 
 @torch.inference_mode()
-def load_engine(checkpoints: Checkpoints, options: Options, target: Target | None = None) -> tuple[Engine, Setup]:
+def load_engine(
+    checkpoints: Checkpoints, options: Options, target: Target | None = None, grower: type[TreeGrower] = TreeGrower
+) -> tuple[Engine, Setup]:
     """Engines may share a `target`."""
     drafting, bundle = options.drafting, checkpoints.bundle
     draft = None if drafting.speculation == "off" else checkpoints.draft
@@ -79,7 +81,7 @@ def load_engine(checkpoints: Checkpoints, options: Options, target: Target | Non
         limits = fit([target.config, config.decoder], weights, most=engines.max_cache_tokens if engines else None)
 
         block = BlockPass(config, backend, target.embedding, tables, limits)
-        drafter = BlockDrafter(block, TreeGrower(config.block - 1, config.candidates, drafting, options.device))
+        drafter = BlockDrafter(block, grower(config, drafting, options.device))
         costs = partial(_costs, (target.config, config, options.dtype, backend.name, drafting))
         engine = Engine(Decoder(target, drafter, limits), shapes, costs=costs if shapes.adaptive else None)
         return engine, replace(setup, backend=backend.name, backend_reason=reason, parity=parity)

@@ -56,6 +56,12 @@ class Progress(NamedTuple):
     finish_reason: FinishReason | None = None
 
 
+def noise_key(seed: int | None, index: int) -> tuple[int, int]:
+    """The two int32 that decide all of one sample's noise."""
+    seed = secrets.randbits(64) if seed is None else seed
+    return struct.unpack("<2i", hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest())
+
+
 class Request:
     def __init__(
         self,
@@ -71,8 +77,7 @@ class Request:
         self.prompt, self.params, self.index = prompt, params, index
         self.stop_tokens = frozenset((*(params.stop_token_ids or ()), *(() if params.ignore_eos else end_tokens)))
         self.max_tokens = min(params.max_tokens or capacity, capacity - len(prompt))
-        seed = secrets.randbits(64) if params.seed is None else params.seed
-        self.key = struct.unpack("<2i", hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest())
+        self.key = noise_key(params.seed, index)
 
         self.tokens: list[int] = []
         self.logprobs: list[TokenLogprob] = []

@@ -6,6 +6,7 @@ import queue
 import threading
 from collections.abc import Callable, Sequence
 
+from .device import release_cpu_threads
 from .engine import Engine
 from .errors import GenerationError
 from .request import Request
@@ -28,6 +29,7 @@ class Worker:
         """The requests reach the engine together."""
         if os.getpid() != self._process:
             raise GenerationError("an LLM cannot be used after a fork; create it in the process that uses it")
+        release_cpu_threads()
         with self._lock:
             if self._refusal:
                 raise GenerationError(self._refusal)
@@ -51,6 +53,8 @@ class Worker:
         engine = self._engine
         try:
             while not self._refusal:
+                if not engine.busy:
+                    release_cpu_threads()
                 self._empty_inbox(wait=not engine.busy)
                 engine.step()
             self._empty_inbox()

@@ -1,4 +1,3 @@
-import io
 import json
 import os
 import re
@@ -9,32 +8,13 @@ import pytest
 import torch
 
 from dspine_trt import SamplingParams
-from dspine_trt.cli import build_main, main
+from dspine_trt.cli import build_main
 from dspine_trt.comparison import first_difference
 from dspine_trt.prompts import read_prompts
 from tests.support.kit import ACCEPTED, CASES, DRAFTER, J_ANSWER, TARGET, J, asked, edited, with_thinking
 
 QUESTION, ANSWER = CASES[0]["user"], CASES[0]["text"]
 PAIR = ["--model", str(TARGET), "--draft", str(DRAFTER), "--device", "cpu"]
-
-
-@pytest.fixture
-def dspine(capsys, monkeypatch):
-    def call(*arguments, stdin=b"", program=main):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        try:
-            status = program([str(argument) for argument in arguments])
-        except SystemExit as exit_:
-            status = exit_.code
-        return status, *capsys.readouterr()
-
-    return call
-
-
-@pytest.fixture
-def questions(tmp_path):
-    (tmp_path / "questions.txt").write_text("\n".join(case["user"] for case in CASES[:3]), encoding="utf-8")
-    return tmp_path / "questions.txt"
 
 
 def test_generate_streams_the_answer_and_sums_it_up(dspine):
@@ -143,11 +123,8 @@ def test_verify_fails_a_drafter_that_gives_right_text_slowly(dspine, tmp_path, q
 
 
 def test_a_difference_is_reported_with_its_margin(kit):
-    right = kit.generate(J)
-    assert first_difference(kit, right, right) is None
-    difference = first_difference(
-        kit, right, kit.generate(J, SamplingParams(max_tokens=9, logit_bias={J_ANSWER[2]: -100}))
-    )
+    assert first_difference(kit, J, J_ANSWER, J_ANSWER) is None
+    difference = first_difference(kit, J, J_ANSWER, [*J_ANSWER[:2], 64])
     assert (difference.position, difference.expected, difference.is_rounding) == (2, J_ANSWER[2], False)
     assert difference.margin > 1
 

@@ -39,5 +39,5 @@ def full_size_decoder(device, speculation="tree", drafts=63, fp8=None):
     tables = Tables.build(draft_config, read, target.head_matrix, target.head.matrix)
     block = BlockPass(draft_config, torch_backend(draft_config, read), target.embedding, tables, limits)
     drafting = Drafting(speculation, drafts, copy_drafts=not chain, calibrate=not chain)
-    grower = TreeGrower(15, draft_config.candidates, drafting, torch.device(device))
+    grower = TreeGrower(draft_config, drafting, torch.device(device))
     return Decoder(target, BlockDrafter(block, grower), limits)

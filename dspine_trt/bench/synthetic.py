@@ -1,0 +1,96 @@
+"""A published pair's shapes on random weights. Real drafts would all be rejected, so acceptance is forced."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dspine_runtime.checkpoints.dspine import DSpineCheckpoint, DSpineConfig
+from dspine_runtime.checkpoints.files import ModelFiles, Reader, Shapes
+from dspine_runtime.checkpoints.pair import Checkpoints
+from dspine_runtime.checkpoints.settings import Settings
+from dspine_runtime.checkpoints.target import TargetCheckpoint
+from dspine_runtime.growth import Drafting, Tree, TreeGrower
+from dspine_runtime.models.target import Target
+from dspine_runtime.state import Batch, SlotState
+from dspine_runtime.text.tokenizer import Tokenizer
+
+from ..shapes import SHAPES, Config
+
+ACCEPTED = 8
+
+
+class RandomFiles(ModelFiles):
+    """A tensor is made when it is asked for, on the device that asks, and is the same each time."""
+
+    def __init__(self, name: str, config: Config) -> None:
+        self.name, self.folder, self.config = name, Path(__file__).parent, Settings(config, f"{name}: ")
+        self.shapes: Shapes = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.shapes
+
+    def check(self, required: Shapes, optional: Shapes, fp8: Collection[str] = ()) -> None:
+        self.shapes = required
+
+    def tensor(self, name: str) -> Tensor:
+        return self.reader(torch.device("cpu"), torch.bfloat16)(name)
+
+    def reader(self, device: torch.device, dtype: torch.dtype) -> Reader:
+        def read(name: str) -> Tensor:
+            tensor = torch.ones(self.shapes[name], device=device, dtype=dtype if self.shapes[name] else torch.int64)
+            if tensor.dim() < 2:
+                return tensor
+            generator = torch.Generator(device).manual_seed([*self.shapes].index(name))
+            return (
+                tensor.zero_() if name.endswith("bridge.out.weight") else tensor.normal_(0, 0.02, generator=generator)
+            )
+
+        return read
+
+
+class NoText(Tokenizer):
+    def __init__(self) -> None:
+        pass
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return ""
+
+
+def random_pair(name: str) -> Checkpoints:
+    target, draft = (RandomFiles(name, config) for config in SHAPES[name])
+    checkpoint = TargetCheckpoint(target)
+    return Checkpoints(checkpoint, DSpineCheckpoint(draft, checkpoint.config))
+
+
+def force_choices(target: Target) -> None:
+    """After token t the target chooses t + 1, whatever its weights say. That adds a few small kernels to a round."""
+    rows: dict[str, Tensor] = {}
+    target.register_forward_pre_hook(lambda _, inputs: rows.update(tokens=inputs[0]))
+
+    def choose(module: Any, inputs: Any, logits: Tensor) -> None:
+        if len(logits) == len(tokens := rows.pop("tokens")):  # Not in prefill, where only the last rows have logits.
+            logits.scatter_(1, (tokens[:, None].long() + 1) % logits.shape[1], 100.0)
+
+    target.head.register_forward_hook(choose)
+
+
+class ForcedGrower(TreeGrower):
+    """Grows each tree as usual, and then replaces it by one with `ACCEPTED` right drafts, or as many as fit.
+
+    Where there is room they alternate with wrong ones, so that commit has rows to move.
+    """
+
+    def __init__(self, config: DSpineConfig, drafting: Drafting, device: torch.device) -> None:
+        super().__init__(config, drafting, device)
+        node = torch.arange(drafting.max_draft_tokens + 1, dtype=torch.int32, device=device)
+        stride, self._vocabulary = 2 if len(node) > 2 * ACCEPTED else 1, config.decoder.vocabulary
+        right = (node % stride == 0) & (node // stride <= min(ACCEPTED, self.depth))
+        self._offsets, self._parents = (node // stride).where(right, 0), (node - stride).clamp(min=0).where(right, 0)
+
+    def grow(self, state: SlotState, batch: Batch, candidates: Tensor, transitions: Tensor) -> Tree:
+        tokens = (batch.anchors[:, None] + self._offsets) % self._vocabulary
+        tree = super().grow(state, batch, candidates, transitions)
+        return tree._replace(tokens=tokens, parents=self._parents.expand_as(tokens))

@@ -1,0 +1,89 @@
+"""`dspine bench`."""
+
+import importlib.util
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import Progress
+
+from dspine_runtime.checkpoints.pair import Checkpoints
+from dspine_runtime.device import choose_device
+from dspine_runtime.errors import GenerationError, check_choice, check_integer
+from dspine_runtime.params import SamplingParams
+from dspine_runtime.text.tokenizer import Tokenizer
+
+from ..bench import presentation, synthetic, workload
+from ..bench.benchmark import Benchmark
+from ..bench.peers import PEERS
+from ..defaults import with_defaults
+from ..prompts import choose_prompts
+from .arguments import BENCH_ENGINE, SAMPLER, given
+
+MODES: tuple[str, ...] = ("off", "chain", "tree", "auto")
+
+
+def run(arguments: Namespace) -> None:
+    benchmark = _plan(arguments)
+    output = Path(arguments.output).expanduser() if arguments.output else None
+    if output:
+        output.mkdir(parents=True, exist_ok=True)
+    batches = sum(len(workload.waves(prompts, concurrency)) for concurrency, prompts in benchmark.points)
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, auto_refresh=False, disable=not console.is_terminal) as progress:
+        task = progress.add_task(
+            "Loading", total=batches + 1
+        )  # Redrawn only between batches, so it costs them nothing.
+        report = benchmark.run(lambda point: progress.update(task, description=point, advance=1, refresh=True))
+    report.settings |= {"prompts": arguments.prompts, "enable_thinking": arguments.thinking}
+
+    print(text := presentation.as_text(report), end="")
+    if output:
+        (output / "bench.txt").write_text(text, encoding="utf-8")
+        presentation.write_json(report, output / "bench.json")
+        if _has("matplotlib", "no plot was drawn"):
+            presentation.write_plot(report, output / "bench.png")
+    if any(result.wrong for result in report.results):
+        raise GenerationError("speculation changed the output by more than rounding can")
+
+
+def _plan(arguments: Namespace) -> Benchmark:
+    options, limit = given(arguments, BENCH_ENGINE), check_integer("max_tokens", arguments.max_tokens, 2)
+    params = SamplingParams(**given(arguments, SAMPLER), max_tokens=limit)
+    tokenizer: Tokenizer
+    if arguments.shapes:
+        if unused := [name for name in ("model", "draft", "prompts", "thinking") if getattr(arguments, name)]:
+            raise ValueError(f"--shapes uses random weights and tokens, so it takes no --{unused[0]}")
+        checkpoints, tokenizer, offered = synthetic.random_pair(arguments.shapes), synthetic.NoText(), MODES[:3]
+        count, vocabulary = check_integer("limit", arguments.limit or 1), checkpoints.target.config.decoder.vocabulary
+        sets = [workload.random_prompts(count, context, vocabulary) for context in arguments.context or [1024]]
+    else:
+        conversations = choose_prompts(arguments.prompts, arguments.limit)
+        checkpoints = Checkpoints.open(*with_defaults(arguments.model, arguments.draft))
+        tokenizer, positions = Tokenizer(checkpoints.target.files.folder), checkpoints.target.config.max_positions
+        offered, contexts = MODES if checkpoints.draft else MODES[:1], arguments.context or [None]
+        if max(context or 0 for context in contexts) > positions:
+            raise ValueError(f"--context goes past the {positions} tokens that the model holds")
+        sets = [workload.encode_prompts(tokenizer, conversations, x, arguments.thinking, positions) for x in contexts]
+    modes = [check_choice("each of --modes", mode, offered) for mode in arguments.modes or offered]
+    points = [(concurrency, prompts) for prompts in sets for concurrency in arguments.concurrency]
+    return Benchmark(checkpoints, tokenizer, modes, _peers(arguments, checkpoints), points, params, options)
+
+
+def _peers(arguments: Namespace, checkpoints: Checkpoints) -> list[str]:
+    if arguments.peers == ["none"]:
+        return []
+    if arguments.peers:
+        if not importlib.util.find_spec("transformers"):
+            raise ValueError("--peers needs transformers; install dspine-trt with its `bench` extra")
+        return [check_choice("each of --peers", kind, PEERS) for kind in arguments.peers]
+    if arguments.shapes or checkpoints.target.config.decoder.stored or not _has("transformers", "no peer will run"):
+        return []
+    return [kind for kind in PEERS if kind != "static" or choose_device(arguments.device or "auto").type == "cuda"]
+
+
+def _has(package: str, consequence: str) -> bool:
+    if not (found := importlib.util.find_spec(package) is not None):
+        print(f"dspine: {consequence}, since {package} is missing; the `bench` extra has it", file=sys.stderr)
+    return found
