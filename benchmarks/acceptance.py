@@ -66,6 +66,7 @@ def ratio_rule(conversations: list[Conversation]) -> float:
     while engine.busy:
         if seats := engine.scheduler.decoding():
             batch = engine.decoder.state.gather(torch.tensor([seat.slot for seat in seats], dtype=torch.int32))
+            engine.decoder.drafter.catch_up()
             for seat, *table in zip(seats, *engine.decoder.drafter.block.draft(batch)):
                 tables[seat.request].append(table)
         engine.step()
@@ -90,15 +91,20 @@ def rewrite() -> None:
     source = Path(__file__).parents[1] / "runtime/dspine_runtime/scheduler.py"
     text = "".join(source.read_text().splitlines(keepends=True)[:100])
     request = f"Rewrite this file, with `known` renamed to `history` and nothing else changed.\n```python\n{text}```"
-    opening = "```python\n" + text[: text.index("    pages: list")].replace("known", "history")
+    opening = "```python\n" + "".join(text.splitlines(keepends=True)[:24]).replace("known", "history")
     lengths = []
     for options in (CHAIN, TREE):
         with LLM(device="cpu", **options) as llm:
             prompt = llm.encode_chat([{"role": "user", "content": request}]) + llm.tokenizer.encode(opening, 8192)
             result = llm.generate(prompt, SamplingParams(stop="```", max_tokens=len(llm.tokenizer.encode(text, 8192))))
         lengths.append(result.speculation.acceptance_length)
+    output = result.outputs[0]
     print(
-        f"rewrite, {result.outputs[0].length} tokens: chain {lengths[0]:.2f}, tree of 63 with copying {lengths[1]:.2f}"
+        f"rewrite: chain {lengths[0]:.2f}, tree of 63 with copying {lengths[1]:.2f}, over {output.length} tokens",
+        end="",
+    )
+    print(
+        f"; the model wrote the new name {output.text.count('history')} times, and the old {output.text.count('known')}"
     )
 
 

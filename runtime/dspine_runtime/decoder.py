@@ -115,12 +115,9 @@ class Decoder:
     def commit(self, verdict: Verdict, rows: Rows, taps: list[Tensor]) -> None:
         """Make the walked rows part of both caches. The drafter keeps up even in rounds that it sits out."""
         if self.drafter:
-            homes = rows.cells
-            if verdict.path.shape[1] > 1:
-                homes = commit_path(
-                    homes, self.pools, verdict.path, rows.bounds, Tally(*verdict.tally.unbind(1)).emitted
-                )
-            self.drafter.observe(torch.cat(taps, 1), rows.positions, homes)
+            plain, emitted = verdict.path.shape[1] == 1, Tally(*verdict.tally.unbind(1)).emitted
+            homes = rows.cells if plain else commit_path(rows.cells, self.pools, verdict.path, rows.bounds, emitted)
+            self.drafter.observe(torch.cat(taps, 1), rows.positions, homes, idle=plain)
 
     def report_format(self, nodes: int, sampler: Sampler) -> ReportFormat:
         calibration = self.drafter.calibration if self.drafter and nodes > 1 else None

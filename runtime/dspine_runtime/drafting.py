@@ -15,6 +15,8 @@ from .models.dspine import Tables
 from .models.layers import Rotary
 from .state import Batch, SlotState, allocate_pools
 
+_BACKLOG = 32
+
 
 class Drafter(Protocol):
     taps: Sequence[int]  # The target layers that `observe` wants.
@@ -22,8 +24,8 @@ class Drafter(Protocol):
     pools: Tensor  # Its own cache, in the same pages as the target's.
     calibration: Calibration | None  # What learns from its trees' reviews.
 
-    def observe(self, taps: Tensor, positions: Tensor, cells: Tensor) -> None:
-        """Take in tokens that the target has seen. `taps` is [rows, taps * hidden]."""
+    def observe(self, taps: Tensor, positions: Tensor, cells: Tensor, *, idle: bool = False) -> None:
+        """Take in tokens that the target has seen. `taps` is [rows, taps * hidden]. `idle`: it did not just draft."""
 
     def propose(self, state: SlotState, batch: Batch) -> Tree: ...
 
@@ -66,9 +68,25 @@ class BlockDrafter:
         self.block, self.grower, self.pools, self.depth = block, grower, block.pools, grower.depth
         self.taps: Sequence[int] = block.config.taps
         self.calibration = grower.calibration if grower.calibration.learns else None
+        self._backlog: list[tuple[Tensor, Tensor, Tensor]] = []
 
-    def observe(self, taps: Tensor, positions: Tensor, cells: Tensor) -> None:
-        self.block.observe(taps, positions, cells)
+    def observe(self, taps: Tensor, positions: Tensor, cells: Tensor, *, idle: bool = False) -> None:
+        """On the CPU, where a small pass costs as much as a larger one, those of idle rounds are saved up."""
+        self._backlog.append((taps, positions, cells))
+        if not (idle and taps.is_cpu) or len(self._backlog) == _BACKLOG:
+            self.catch_up()
 
     def propose(self, state: SlotState, batch: Batch) -> Tree:
+        self.catch_up()
         return self.grower.grow(state, batch, *self.block.draft(batch))
+
+    def catch_up(self) -> None:
+        backlog, self._backlog = self._backlog, []
+        if len(backlog) > 1:
+            taps, positions, cells = map(torch.cat, zip(*backlog))
+            latest = [
+                *{cell: row for row, cell in enumerate(cells.tolist())}.values()
+            ]  # A page may have changed hands.
+            self.block.observe(taps[latest], positions[latest], cells[latest])
+        elif backlog:
+            self.block.observe(*backlog[0])

@@ -51,6 +51,7 @@ class Planner:
         self._trees: deque[np.ndarray] = deque(maxlen=TREES)
         self._accepted = self._expected = 0.0
         self._paused = self._pauses = self._streak = 0
+        self._last_load = Load(0, 0, 0, 0)
 
     @property
     def _trust(self) -> float:
@@ -68,6 +69,10 @@ class Planner:
         plain = RoundShape(load.size, load.size, 1)
         if not load.drafters:
             return Plan(plain)
+        if 0 < self._paused < PAUSES[self._pauses] and load[:3] == self._last_load[:3]:  # Nothing has changed.
+            self._paused += 1
+            return Plan(plain)
+        self._last_load = load
         if self._paused >= PAUSES[self._pauses]:  # The forecast is stale: forget it.
             self._trees.clear()
             self._accepted = self._expected = 0.0

@@ -45,7 +45,7 @@ class ScriptedDrafter:
     def __init__(self, script, depth=DRAFTS):
         self.script, self.depth, self.calls = script, depth, 0
 
-    def observe(self, taps, positions, cells):
+    def observe(self, taps, positions, cells, idle=False):
         pass
 
     def propose(self, state, batch):
