@@ -1,7 +1,8 @@
 """Paged tree attention. One mask covers trees, causal and bidirectional blocks, and prefill."""
 
+import itertools
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .operator import is_traced, operator, runs_kernels
+
+_GROUP_KEYS = 2048
 
 
 @operator(
@@ -37,13 +40,6 @@ def tree_attention(
     return Layout(page_table, lengths, bounds, positions, spans, prefill).reference(qkv, pool, window)
 
 
-class _Request(NamedTuple):
-    rows: slice
-    cells: slice | Tensor  # The keys that come from the pool: a slice where they lie in one run.
-    seen: Tensor  # [rows, keys]
-    mask: Tensor | None  # `seen` as an additive mask; None where every row sees every key.
-
-
 @dataclass(frozen=True)
 class Layout:
     """Where the packed rows of one forward pass belong. All tensors are int32."""
@@ -65,53 +61,83 @@ class Layout:
 
     def reference(self, qkv: Tensor, pool: Tensor, window: int) -> Tensor:
         rows, heads, dim = qkv.shape
-        kv_heads = pool.shape[3]
-        heads -= 2 * kv_heads
-        if window not in self._requests:
-            self._requests[window] = self._locate(pool.shape[1], window, qkv.dtype)
-        cache = pool.view(-1, 2 * kv_heads, dim)
+        heads -= 2 * pool.shape[3]
+        if window not in self._groups:
+            self._groups[window] = self._group(pool.shape[1], window, qkv.dtype)
+        groups, cache = self._groups[window], pool.flatten(0, 1).flatten(1, 2)
         parts = []
-        for own, cells, seen, mask in self._requests[window]:
-            kv = cache[cells] if isinstance(cells, slice) else cache.index_select(0, cells)
-            if self.cells is None:
-                kv = torch.cat((kv, qkv[own, heads:]))
-            mixed = _attend(qkv[own, :heads], kv, mask)
-            if mask is not None and not self.prefill and mixed.sum().isnan():  # An additive mask lets NaN through.
-                mixed = torch.cat([_attend(q[None], kv[keys], None) for q, keys in zip(qkv[own, :heads], seen)])
-            parts.append(mixed)
-        if padding := rows - sum(len(part) for part in parts):
-            parts.append(qkv.new_zeros(padding, heads, dim))
-        return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
+        for group in groups:
+            own, kv = _take(qkv, group.rows), _take(cache, group.cells)
+            q, kv = own[:, :, :heads], kv if self.cells is not None else torch.cat((kv, own[:, :, heads:]), 1)
+            mixed = _attend(q, kv, group.mask)
+            if q.shape[1] > 1 and not self.prefill and mixed.sum().isnan():  # An additive mask lets NaN through.
+                for at, row in itertools.product(*map(range, q.shape[:2])):
+                    mixed[at, row] = _attend(q[None, at, None, row], kv[None, at, group.seen[at, row]], None)
+            parts.append(mixed.flatten(0, 1))
+        if len(groups) == 1 and groups[0].rows == slice(0, rows):
+            return parts[0].contiguous()
+        out = qkv.new_zeros(rows, heads, dim)
+        for group, part in zip(groups, parts):
+            out[group.rows if isinstance(group.rows, slice) else group.rows.flatten()] = part
+        return out
 
     @cached_property
-    def _requests(self) -> dict[int, list[_Request]]:
+    def _groups(self) -> dict[int, list["_Group"]]:
         """By window."""
         return {}
 
-    def _locate(self, page_size: int, window: int, dtype: torch.dtype) -> list[_Request]:
-        requests, device = [], self.spans.device
-        for pages, length, (first, end) in zip(self.page_table, self.lengths.tolist(), self.bounds.tolist()):
-            if first == end:
-                continue
-            enter, leave = self.spans[first:end].unbind(1)
-            seen = F.pad((enter <= enter[:, None]) & (enter[:, None] < leave), (length, 0), value=True)
-            if window:
-                positions = self.positions[first:end]
-                seen &= torch.cat((torch.arange(length, device=device), positions)) > positions[:, None] - window
-            mask = None if seen.all() else torch.where(seen, 0.0, -torch.inf).to(dtype)
-            cached = length if self.cells is None else length + end - first
-            requests.append(_Request(slice(first, end), _cells(pages, cached, page_size), seen, mask))
-        return requests
+    def _group(self, page_size: int, window: int, dtype: torch.dtype) -> list["_Group"]:
+        """Requests with as many rows attend together, a few at a time, so that their keys stay in the CPU's cache."""
+        sizes, lengths = self.bounds.diff().flatten().tolist(), self.lengths.tolist()
+        batches: list[list[int]] = []
+        for size, length, request in sorted(zip(sizes, lengths, itertools.count())):
+            if batches and size == sizes[batches[-1][0]] and (len(batches[-1]) + 1) * (length + size) <= _GROUP_KEYS:
+                batches[-1].append(request)
+            elif size:
+                batches.append([request])
+        return [self._locate(batch, sizes[batch[0]], lengths[batch[-1]], page_size, window, dtype) for batch in batches]
+
+    def _locate(
+        self, requests: list[int], size: int, longest: int, page_size: int, window: int, dtype: torch.dtype
+    ) -> "_Group":
+        """Shorter contexts are padded at the front, with their own first cell, so the rows' keys always come last."""
+        arange = partial(torch.arange, dtype=torch.int32, device=self.spans.device)
+        rows = self.bounds[requests, :1] + arange(size)
+        places = arange(longest + size) - longest + self.lengths[requests, None]  # Negative in the padding.
+        enter, leave = self.spans[rows].unbind(-1)
+        among_rows = (enter[:, None] <= enter[..., None]) & (enter[..., None] < leave[:, None])
+        seen = torch.cat(((places[:, None, :longest] >= 0).expand(-1, size, -1), among_rows), -1)
+        if window:
+            positions = self.positions[rows]
+            seen &= torch.cat((places[:, :longest], positions), 1)[:, None] > positions[..., None] - window
+        mask = None if seen.all() else torch.where(seen, 0.0, -torch.inf).to(dtype)[:, None]
+
+        places = (places[:, :longest] if self.cells is None else places).clamp(min=0)
+        cells = self.page_table[requests].gather(1, (places // page_size).long()) * page_size + places % page_size
+        return _Group(_as_run(rows), _as_run(cells), seen, mask)
 
 
-def _cells(pages: Tensor, count: int, page_size: int) -> slice | Tensor:
-    pages = pages[: max(1, -(-count // page_size))]
-    if (pages.diff() == 1).all():
-        start = int(pages[0]) * page_size
-        return slice(start, start + count)
-    return (pages[:, None] * page_size + torch.arange(page_size, device=pages.device)).flatten()[:count]
+class _Group(NamedTuple):
+    rows: slice | Tensor  # [requests, rows], or a slice for one request whose rows lie in a run.
+    cells: slice | Tensor  # The same, for the keys that come from the pool.
+    seen: Tensor  # [requests, rows, keys]
+    mask: Tensor | None  # `seen` as an additive mask; None where every row sees every key.
+
+
+def _as_run(indices: Tensor) -> slice | Tensor:
+    if len(indices) > 1 or not indices.numel() or (indices.diff() != 1).any():
+        return indices
+    return slice(int(indices[0, 0]), int(indices[0, -1]) + 1)
+
+
+def _take(tensor: Tensor, index: slice | Tensor) -> Tensor:
+    return (
+        tensor[None, index]
+        if isinstance(index, slice)
+        else tensor.index_select(0, index.flatten()).unflatten(0, index.shape)
+    )
 
 
 def _attend(q: Tensor, kv: Tensor, mask: Tensor | None) -> Tensor:
-    k, v = kv.transpose(0, 1)[None].chunk(2, 1)
-    return F.scaled_dot_product_attention(q.transpose(0, 1)[None], k, v, mask, enable_gqa=True)[0].transpose(0, 1)
+    k, v = kv.transpose(1, 2).chunk(2, 1)
+    return F.scaled_dot_product_attention(q.transpose(1, 2), k, v, mask, enable_gqa=True).transpose(1, 2)

@@ -1,6 +1,7 @@
 """DSpine's candidates and its Transition Cache, which scores each candidate given each possible predecessor."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .injection import magnitude, message
@@ -61,9 +62,9 @@ def transition_cache(
     u = before[:, 1:].float()
     scale = magnitude(u)
     previous = torch.cat((anchors[:, None, None].expand_as(candidates[:, :1]), candidates[:, :-1]), 1)
-    passed = scale[..., None] * message(gate[:, 1:, None], senders[previous], bias)
-    unwritten = (u * norm)[:, :, None] @ head[candidates].float().mT
-    logits = unwritten + passed @ receivers[candidates].float().mT
+    passed = scale[..., None] * message(gate[:, 1:, None], F.embedding(previous, senders), bias)
+    unwritten = (u * norm)[:, :, None] @ F.embedding(candidates, head).float().mT
+    logits = unwritten + passed @ F.embedding(candidates, receivers).float().mT
     growth = (passed * (2 * projected[:, 1:, None] + passed @ gram.float())).sum(-1)
     mean_square = (scale.square() + growth / u.shape[-1]).clamp(min=0)
     return logits * (mean_square + norm_eps).rsqrt()[..., None]

@@ -16,6 +16,7 @@ from .models.layers import Rotary
 from .state import Batch, SlotState, allocate_pools
 
 _BACKLOG = 32
+_CPU_BATCH = 8
 
 
 class Drafter(Protocol):
@@ -55,6 +56,10 @@ class BlockPass:
 
     def draft(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The candidates and their Transition Cache."""
+        if batch.slots.is_cpu and len(batch.slots) > _CPU_BATCH:  # Larger logits would cost more in page faults.
+            parts = (self.draft(Batch(*part)) for part in zip(*(tensor.split(_CPU_BATCH) for tensor in batch)))
+            candidates, transitions = map(torch.cat, zip(*parts))
+            return candidates, transitions
         tokens = torch.where(self._steps == 0, batch.anchors[:, None], self.config.mask_token)
         embeddings, rotation = F.embedding(tokens, self._embedding), self._rotary(batch.lengths[:, None] + self._steps)
         request = batch.anchors, batch.lengths, batch.page_table

@@ -7,7 +7,7 @@ The target's tokens do not depend on which drafts it is shown, so no choice made
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -50,13 +50,11 @@ class Planner:
         self._shapes, self._costs, self._padded = shapes, costs, padded
         self._trees: deque[np.ndarray] = deque(maxlen=TREES)
         self._accepted = self._expected = 0.0
-        self._paused = self._pauses = self._streak = 0
-        self._last_load = Load(0, 0, 0, 0)
-
-    @property
-    def _trust(self) -> float:
-        """Scales the drafter's chances when it has lately been worse than it claimed."""
-        return min((self._accepted + 1) / (self._expected + 1), 1)
+        self._streak = 0  # Drafting rounds in a row.
+        self._pauses = 0  # Pauses since drafting last settled.
+        self._rest = 0  # Plain rounds left before drafting is tried afresh.
+        self._rested_at: tuple[int, ...] | None = None  # The load at which drafting was last found to lose.
+        self._typical = 0.6 / np.arange(1, shapes.nodes)  # A middling drafter's chances.
 
     def record(self, gain: Gain) -> None:
         if gain.chances is not None:
@@ -66,41 +64,50 @@ class Planner:
             self._trees.append(gain.chances)
 
     def plan(self, load: Load) -> Plan:
-        plain = RoundShape(load.size, load.size, 1)
+        plain = Plan(RoundShape(load.size, load.size, 1))
         if not load.drafters:
-            return Plan(plain)
-        if 0 < self._paused < PAUSES[self._pauses] and load[:3] == self._last_load[:3]:  # Nothing has changed.
-            self._paused += 1
-            return Plan(plain)
-        self._last_load = load
-        if self._paused >= PAUSES[self._pauses]:  # The forecast is stale: forget it.
-            self._trees.clear()
-            self._accepted = self._expected = 0.0
-            self._paused, self._pauses = 0, min(self._pauses + 1, len(PAUSES) - 1)
+            return plain
+        if self._rested_at:
+            self._rest -= 1
+            if not self._rest:  # The forecast is stale.
+                self._trees.clear()
+                self._accepted = self._expected = 0.0
+            elif self._rested_at == load[:3]:
+                return plain
 
+        trust = min(
+            (self._accepted + 1) / (self._expected + 1), 1
+        )  # Below 1 if the drafter has been claiming too much.
+        speedup, plan = self._best(load, [*self._trees] or [self._typical], trust)
+        if speedup >= MARGIN or len(self._trees) < LEAST_TREES:
+            self._rested_at, self._streak = None, self._streak + 1
+            self._pauses *= self._streak < SETTLED
+            return plan
+        if not self._rested_at:  # If the load is to blame and not the drafter, there is no hurry to try again.
+            hopeful = self._best(load, [self._typical], 1)[0] >= MARGIN
+            self._rest = PAUSES[min(self._pauses, len(PAUSES) - 1) if hopeful else -1]
+            self._pauses, self._streak = self._pauses + 1, 0
+        self._rested_at = load[:3]
+        return plain
+
+    def _best(self, load: Load, trees: Sequence[np.ndarray], trust: float) -> tuple[float, Plan]:
+        """The best drafting round if the coming trees are like `trees`, and its speed over plain decoding's."""
         budgets = np.array(self._shapes.budgets(load.size))
         if not self._padded:
-            budgets = np.arange(
-                load.requests + 1, min(budgets[-1], load.requests + load.drafters * (self._shapes.nodes - 1)) + 1
-            )
+            whole = whole_trees(self._shapes, load, padded=False).shape.rows
+            budgets = np.arange(load.requests, min(budgets[-1], whole)) + 1
+        best_first = np.concatenate(([0], np.sort(np.concatenate(trees))[::-1].cumsum())) / len(trees)
+        taken = (budgets - load.requests) / load.drafters * len(trees)
+        tokens = load.requests + trust * load.drafters * np.interp(taken, np.arange(len(best_first)), best_first)
+
         seconds = self._costs.seconds(load.size, budgets, True, load.context)
-        rates = (load.requests + self._forecast(budgets - load.requests, load.drafters)) / seconds
-        plain_rate = load.requests / float(self._costs.seconds(load.size, load.size, False, load.context))
-        if rates.max() < MARGIN * plain_rate and len(self._trees) >= LEAST_TREES:
-            self._paused, self._streak = self._paused + 1, 0
-            return Plan(plain)
-
-        self._paused, self._streak = 0, self._streak + 1
-        self._pauses *= self._streak < SETTLED
+        rates, plain_rate = (
+            tokens / seconds,
+            load.requests / self._costs.seconds(load.size, load.size, False, load.context),
+        )
+        trim = None if self._padded else partial(_trim, max(rates.max(), plain_rate) * seconds / trust)
         shape = RoundShape(load.size, int(budgets[rates.argmax()]), self._shapes.nodes)
-        prices = max(rates.max(), plain_rate) * seconds / self._trust
-        return Plan(shape, None if self._padded else partial(_trim, prices))
-
-    def _forecast(self, drafts: np.ndarray, drafters: int) -> np.ndarray:
-        """The drafts that would be accepted out of so many verified, if the coming trees are like the latest."""
-        trees = [*self._trees] or [0.6 / np.arange(1, self._shapes.nodes)]  # With none yet, a middling drafter's.
-        per_tree = np.concatenate(([0], np.sort(np.concatenate(trees))[::-1].cumsum())) / len(trees)
-        return self._trust * drafters * np.interp(drafts / drafters * len(trees), np.arange(len(per_tree)), per_tree)
+        return float(rates.max() / plain_rate), Plan(shape, trim)
 
 
 def _trim(prices: np.ndarray, chances: np.ndarray) -> int:
