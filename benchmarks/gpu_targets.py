@@ -66,7 +66,7 @@ def whole_rounds(output: Path) -> None:
     show(f"added by a context of {LONG}", 1000 * (found["tree", 1, LONG].time_per_round - tree.time_per_round), 1.5)
     show(f"prefill of {PREFILL}", 1000 * found["tree", 1, PREFILL].time_to_first_token)
     for mode in ("off", "chain"):
-        show(f"{mode}, a round at concurrency {BATCH}", 1000 * found[mode, BATCH, CONTEXT].time_per_round)
+        show(f"{mode}, a round at concurrency {BATCH}", 1000 * sum(found[mode, BATCH, CONTEXT].stages.values()))
     narrow = run_benchmark(["tree"], points[:1], output / "fp8.json", max_draft_tokens=63, quantization="fp8")
     show("round of 64 rows, FP8 target", 1000 * narrow.results[0].time_per_round, 4.2)
 
@@ -82,7 +82,7 @@ def idle_share(engine: Engine, device: torch.device) -> float:
         return report
 
     engine.runner.run_round = marked
-    engine.add(Request([1] * CONTEXT, params, index=0, end_tokens=(), capacity=CONTEXT + TOKENS, decode=lambda _: ""))
+    engine.add(Request([1] * PREFILL, params, index=0, end_tokens=(), capacity=PREFILL + TOKENS, decode=lambda _: ""))
     while engine.busy:
         engine.step()
     torch.cuda.synchronize(device)
@@ -138,17 +138,18 @@ def drafter_passes(engine: Engine, read: object, sizes: dict[str, int], device: 
 
 @torch.inference_mode()
 def parts(device: torch.device) -> None:
-    pair, sizes = synthetic.random_pair(SHAPES), {"max_batch_size": BATCH, "max_seq_len": PREFILL}
-    options = settle(pair, kv_cache_tokens=2 * PREFILL, **sizes)
+    pair = synthetic.random_pair(SHAPES)
+    options = settle(pair, max_batch_size=BATCH, kv_cache_tokens=pair.target.config.max_positions)
     engine, _ = load_engine(pair, options)
     decoder, block = engine.decoder, engine.decoder.drafter.block
     if device.type == "cuda":
         weights = [*decoder.target.parameters(), *block.backend.block.parameters(), *block.backend.context.parameters()]
         gc.collect()
         torch.cuda.empty_cache()
-        extra = torch.cuda.memory_reserved(device) - size_of([*weights, decoder.pools, block.pools])
-        show("memory beyond weights and KV, default options", extra / 1e9, 2, "GB")
+        torch.cuda.reset_peak_memory_stats(device)
         show("time between graph launches", 100 * idle_share(engine, device), 1, "%")
+        extra = torch.cuda.max_memory_reserved(device) - size_of([*weights, decoder.pools, block.pools])
+        show("memory beyond weights and KV, default options", extra / 1e9, 2, "GB")
     with side_stream(device):
         show("all injections", 1000 * injections(block.backend.block, device), 0.08)
         show("added by top-p sampling", 1000 * top_p_cost(decoder.target.config.vocabulary, device), 0.2)

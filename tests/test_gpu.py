@@ -5,8 +5,10 @@ import torch
 
 from dspine_build.builder import build
 from dspine_build.toolchain import obstacle
+from dspine_runtime import tuning
 from dspine_runtime.backends.parity import Parity
 from dspine_trt import LLM, SamplingParams
+from dspine_trt.cli import main
 from dspine_trt.comparison import first_difference
 from tests.support.fakes import drain, run, submit
 from tests.support.kit import ACCEPTED, ANSWERS, DRAFTER, END_TOKENS, PROMPTS, TARGET, ids, kit_engine, open_kit
@@ -52,6 +54,22 @@ def test_replayed_trees_give_the_cpus_tokens_through_preemption_and_every_sample
         drain(engine)
         answers.append([request.tokens for request in requests])
     assert answers[0] == answers[1]
+
+
+@pytest.mark.parametrize("quantization", [None, "fp8"])
+def test_the_planner_and_tuned_products_give_the_cpus_tokens(monkeypatch, quantization):
+    monkeypatch.setattr(tuning, "LEAST_BYTES", 36_000)  # In FP8, only the largest two shapes.
+    answers = []
+    for options in (ON_GPU | {"speculation": "auto"}, {"speculation": "off"}):
+        with open_kit(**options, quantization=quantization) as llm:
+            answers.append([ids(result) for result in llm.generate(PROMPTS, SamplingParams(max_tokens=60))])
+    assert answers[0] == answers[1]
+
+
+def test_the_benchmark_times_captured_stages(capsys):
+    options = ["--modes", "off,tree", "--peers", "none", "--limit", "1", "--max-tokens", "16", "--dtype", "float32"]
+    assert main(["bench", "--model", str(TARGET), "--draft", str(DRAFTER), *options]) == 0
+    assert "ms by stage" in capsys.readouterr().out
 
 
 def test_a_steady_round_is_a_replay_that_allocates_nothing():

@@ -66,6 +66,8 @@ class Report:
     def figures(self, result: Result) -> dict[str, Any]:
         """Times are in seconds. None is a figure that does not apply."""
         speculation, per_round = result.speculation, result.time_per_round
+        # In a batch, a request's rounds also wait for the others' prefill, which reads none of this.
+        reading = per_round if result.concurrency == 1 else sum(result.stages.values())
         real = speculation.rounds and not self.random_weights
         return {
             **{name: getattr(result, name) for name in ("name", "concurrency", "context", "time_to_first_token")},
@@ -79,8 +81,6 @@ class Report:
             "plain_rounds": speculation.plain_rounds if speculation.rounds else None,
             "stages": result.stages,
             "peak_bytes": result.peak_bytes,
-            "bandwidth_share": result.read_bytes / per_round / self.bandwidth
-            if result.read_bytes and per_round
-            else None,
+            "bandwidth_share": result.read_bytes / reading / self.bandwidth if result.read_bytes and reading else None,
             "agreement": result.agreement or None,
         }

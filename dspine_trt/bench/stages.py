@@ -27,7 +27,10 @@ def split_round(engine: Engine, requests: int, rows: int, context: int) -> dict[
     """Time each stage of a greedy round by itself, on made-up requests. The engine must be idle."""
     decoder, device, nodes = engine.decoder, engine.decoder.state.device, engine.runner.shapes.nodes
     shape = RoundShape(requests, min(rows, requests * nodes), nodes if rows > requests else 1)
-    with side_stream(device), rehearsal(decoder, requests, min(context, engine.limits.capacity - nodes)) as reset:
+    with (
+        side_stream(device),
+        rehearsal(decoder, requests, max(min(context, engine.limits.capacity - nodes), 1)) as reset,
+    ):
         batch = decoder.state.gather(torch.arange(1, requests + 1, dtype=torch.int32, device=device))
         tree, report = decoder.draft(batch, shape), decoder.report_format(shape.nodes, shape.sampler)
         packed, layout = decoder.select(tree, batch, shape)

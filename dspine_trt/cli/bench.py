@@ -56,7 +56,10 @@ def _plan(arguments: Namespace) -> Benchmark:
         if unused := [name for name in ("model", "draft", "prompts", "thinking") if getattr(arguments, name)]:
             raise ValueError(f"--shapes uses random weights and tokens, so it takes no --{unused[0]}")
         checkpoints, tokenizer, offered = synthetic.random_pair(arguments.shapes), synthetic.NoText(), MODES[:3]
-        count, vocabulary = check_integer("limit", arguments.limit or 1), checkpoints.target.config.decoder.vocabulary
+        count, vocabulary = (
+            check_integer("limit", 1 if arguments.limit is None else arguments.limit),
+            checkpoints.target.config.decoder.vocabulary,
+        )
         sets = [workload.random_prompts(count, context, vocabulary) for context in arguments.context or [1024]]
     else:
         conversations = choose_prompts(arguments.prompts, arguments.limit)
@@ -66,6 +69,8 @@ def _plan(arguments: Namespace) -> Benchmark:
         if max(context or 0 for context in contexts) > positions:
             raise ValueError(f"--context goes past the {positions} tokens that the model holds")
         sets = [workload.encode_prompts(tokenizer, conversations, x, arguments.thinking, positions) for x in contexts]
+        if len({sum(map(len, prompts)) for prompts in sets}) < len(sets):
+            raise ValueError("--context only lengthens prompts, and these are longer than more than one of its values")
     modes = [check_choice("each of --modes", mode, offered) for mode in arguments.modes or offered]
     points = [(concurrency, prompts) for prompts in sets for concurrency in arguments.concurrency]
     return Benchmark(checkpoints, tokenizer, modes, _peers(arguments, checkpoints), points, params, options)
@@ -77,6 +82,8 @@ def _peers(arguments: Namespace, checkpoints: Checkpoints) -> list[str]:
     if arguments.peers:
         if not importlib.util.find_spec("transformers"):
             raise ValueError("--peers needs transformers; install dspine-trt with its `bench` extra")
+        if "lookup" in arguments.peers and 1 not in arguments.concurrency:
+            raise ValueError("--peers lookup runs only at concurrency 1")
         return [check_choice("each of --peers", kind, PEERS) for kind in arguments.peers]
     if arguments.shapes or checkpoints.target.config.decoder.stored or not _has("transformers", "no peer will run"):
         return []

@@ -68,6 +68,8 @@ class Engine:
         decoding, earlier = scheduler.decoding(), len(self._in_flight)
         for seat in scheduler.admit():
             self.runner.seat(seat)
+            if self._planner:
+                self._planner.note_arrival()
         self.runner.map_pages(scheduler.seats)
 
         if decoding:

@@ -24,13 +24,13 @@ def measured_once(name: str, key: object, device: torch.device, measure: Callabl
     digest = hashlib.sha256(repr((key, describe_hardware(device), installed_versions())).encode()).hexdigest()[:24]
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "dspine-trt")
     path = Path(os.environ.get("DSPINE_CACHE") or default).expanduser() / f"{name}-{digest}.json"
-    with contextlib.suppress(OSError, ValueError):
-        return json.loads(path.read_bytes())
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        return json.loads(path.read_bytes())[digest]
     result = measure()
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-            json.dump(result, file)
+            json.dump({digest: result}, file)
         Path(file.name).replace(path)
     return result
 

@@ -8,16 +8,19 @@ The target's tokens do not depend on which drafts it is shown, so no choice made
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from .costs import Costs
+from .limits import MAX_BATCH_SIZE
 from .request import Gain
 from .shapes import RoundShape, RoundShapes
 
-TREES = 48  # The forecast comes from this many of the latest trees.
+TREES = 16  # The forecast comes from this many of the latest trees, or from a whole batch of them.
 LEAST_TREES = 3  # Drafting goes on until there are this many to judge by.
 MARGIN = 1.05  # Drafting must be expected to win by this much, since the forecast is rough.
 MEMORY = 12.0  # Trust in the drafter's own chances reflects about this many drafts that it expected to be accepted.
@@ -45,16 +48,25 @@ def whole_trees(shapes: RoundShapes, load: Load, padded: bool) -> Plan:
     return Plan(RoundShape(load.size, rows, shapes.nodes))
 
 
+@dataclass
+class _Pause:
+    load: tuple[int, ...]  # The sizes at which drafting was found to lose. At any others it is judged again.
+    blames_drafter: bool  # If not, even a middling drafter would lose at this load, so there is no hurry.
+    length: int
+    rounds: int = 0
+
+
 class Planner:
     def __init__(self, shapes: RoundShapes, costs: Costs, padded: bool) -> None:
         self._shapes, self._costs, self._padded = shapes, costs, padded
-        self._trees: deque[np.ndarray] = deque(maxlen=TREES)
-        self._accepted = self._expected = 0.0
+        self._trees: deque[np.ndarray] = deque(maxlen=MAX_BATCH_SIZE)
+        self._typical = 0.6 / np.arange(1, shapes.nodes)  # A middling drafter's chances.
+        self._accepted = self._expected = (
+            1.0  # Recent drafts. Their ratio is how far the drafter's chances are trusted.
+        )
         self._streak = 0  # Drafting rounds in a row.
         self._pauses = 0  # Pauses since drafting last settled.
-        self._rest = 0  # Plain rounds left before drafting is tried afresh.
-        self._rested_at: tuple[int, ...] | None = None  # The load at which drafting was last found to lose.
-        self._typical = 0.6 / np.arange(1, shapes.nodes)  # A middling drafter's chances.
+        self._pause: _Pause | None = None
 
     def record(self, gain: Gain) -> None:
         if gain.chances is not None:
@@ -63,31 +75,35 @@ class Planner:
             self._accepted, self._expected = kept * self._accepted + gain.accepted, kept * self._expected + expected
             self._trees.append(gain.chances)
 
+    def note_arrival(self) -> None:
+        """A new request may be easier to draft for than those that led to the pause."""
+        if self._pause and self._pause.blames_drafter:
+            self._pause.length = min(self._pause.length, PAUSES[1])
+
     def plan(self, load: Load) -> Plan:
-        plain = Plan(RoundShape(load.size, load.size, 1))
+        plain, pause = Plan(RoundShape(load.size, load.size, 1)), self._pause
         if not load.drafters:
             return plain
-        if self._rested_at:
-            self._rest -= 1
-            if not self._rest:  # The forecast is stale.
+        if pause:
+            pause.rounds += 1
+            if pause.rounds >= pause.length:  # The forecast is stale.
                 self._trees.clear()
-                self._accepted = self._expected = 0.0
-            elif self._rested_at == load[:3]:
+                self._accepted = self._expected = 1.0
+            elif pause.load == load[:3]:
                 return plain
 
-        trust = min(
-            (self._accepted + 1) / (self._expected + 1), 1
-        )  # Below 1 if the drafter has been claiming too much.
-        speedup, plan = self._best(load, [*self._trees] or [self._typical], trust)
-        if speedup >= MARGIN or len(self._trees) < LEAST_TREES:
-            self._rested_at, self._streak = None, self._streak + 1
+        trees = [*islice(reversed(self._trees), max(TREES, load.drafters))]
+        speedup, plan = self._best(load, trees or [self._typical], min(max(self._accepted / self._expected, 1e-6), 1))
+        if speedup >= MARGIN or len(trees) < LEAST_TREES:
+            self._pause, self._streak = None, self._streak + 1
             self._pauses *= self._streak < SETTLED
             return plan
-        if not self._rested_at:  # If the load is to blame and not the drafter, there is no hurry to try again.
-            hopeful = self._best(load, [self._typical], 1)[0] >= MARGIN
-            self._rest = PAUSES[min(self._pauses, len(PAUSES) - 1) if hopeful else -1]
-            self._pauses, self._streak = self._pauses + 1, 0
-        self._rested_at = load[:3]
+        blames_drafter = self._best(load, [self._typical], 1)[0] >= MARGIN
+        length = PAUSES[min(self._pauses - bool(pause), len(PAUSES) - 1) if blames_drafter else -1]
+        if pause:
+            self._pause = _Pause(load[:3], blames_drafter, min(length, pause.length), pause.rounds)
+        else:
+            self._pause, self._pauses, self._streak = _Pause(load[:3], blames_drafter, length), self._pauses + 1, 0
         return plain
 
     def _best(self, load: Load, trees: Sequence[np.ndarray], trust: float) -> tuple[float, Plan]:

@@ -46,7 +46,7 @@ def test_the_round_needs_no_host_read_and_no_data_dependent_shape(sampler, rows,
     assert report.shape == (3, decoder.report_format(nodes, sampler).width)
 
 
-def test_both_models_compile_whole():
+def test_the_target_compiles_whole():
     models, cpu = Checkpoints.open(TARGET, DRAFTER), torch.device("cpu")
     target = Target(models.target.config.decoder, models.target.files.reader(cpu, torch.float32), HEAD)
     tokens, positions = torch.tensor(PROMPTS[0][:9], dtype=torch.int32), torch.arange(9, dtype=torch.int32)
@@ -58,8 +58,11 @@ def test_both_models_compile_whole():
         results.append((run(tokens, layout, pools, (0, 2)), pools))
     torch.testing.assert_close(*results)
 
-    engine = kit_engine()
-    unpacked_drafter(engine, lambda module: torch.compile(module, fullgraph=True))
+
+@pytest.mark.parametrize(("precision", "backend"), [("full", "aot_eager"), ("int8", "inductor")])
+def test_the_drafter_compiles_whole(precision, backend):
+    engine = kit_engine(draft_precision=precision)
+    unpacked_drafter(engine, lambda module: torch.compile(module, fullgraph=True, backend=backend))
     request = submit(engine, PROMPTS[0], eos=END_TOKENS)
     drain(engine)
     assert [round_.accepted for round_ in request.rounds] == [15, 15, 15, 3]

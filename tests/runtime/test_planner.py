@@ -54,7 +54,7 @@ def test_a_measurement_is_made_once_and_a_damaged_cache_costs_only_time(tmp_path
     cpu, results = torch.device("cpu"), iter(range(9))
     assert [measured_once("test", key, cpu, lambda: next(results)) for key in "aba"] == [0, 1, 0]
     for path in (tmp_path / "cache").iterdir():
-        path.write_text("{")
+        path.write_text("[]")
     assert measured_once("test", "a", cpu, lambda: next(results)) == 2
     monkeypatch.setenv("DSPINE_CACHE", str(path))  # A file, where a folder should be.
     assert measured_once("test", "a", cpu, lambda: next(results)) == 3
@@ -113,6 +113,30 @@ def test_a_drafter_that_is_always_wrong_costs_under_three_percent():
     rounds = run(engine, max_tokens=1000).rounds
     spent = sum(CPU_LIKE.seconds(1, 1 + round_.drafted, round_.drafted > 0, 0) for round_ in rounds)
     assert spent < 1.03 * len(rounds) * CPU_LIKE.seconds(1, 1, False, 0)
+
+
+def drive(chooser, costs, chances, accepted, rounds):
+    """One request whose every tree claims `chances`. Returns each round's rows, and the speed if none is accepted."""
+    rows = []
+    for _ in range(rounds):
+        rows.append(chooser.plan(Load(1, 1, 1, 100)).shape.rows)
+        if rows[-1] > 1:
+            chooser.record(Gain([0], accepted=accepted, drafted=rows[-1] - 1, chances=chances))
+    return rows, rounds * costs.seconds(1, 1, False, 0) / sum(costs.seconds(1, count, count > 1, 0) for count in rows)
+
+
+@pytest.mark.parametrize("claim", [0.9, 0.3, 0.001], ids=["confident", "modest", "honest"])
+def test_a_wrong_drafter_is_dropped_even_where_rows_are_nearly_free(claim):
+    chooser = Planner(RoundShapes(64, adaptive=True), GPU_LIKE, padded=True)
+    good = 0.9 / np.arange(1, 64) ** 0.8
+    drive(chooser, GPU_LIKE, good, accepted=6, rounds=100)
+    rows, speed = drive(chooser, GPU_LIKE, good * claim / 0.9, accepted=0, rounds=400)
+    assert rows.index(1) <= (16 if claim != 0.3 else 32)
+    assert speed > 0.98
+
+    chooser.note_arrival()
+    rows, _ = drive(chooser, GPU_LIKE, good, accepted=6, rounds=100)
+    assert rows[planner.PAUSES[1] :] == [64] * (100 - planner.PAUSES[1])
 
 
 def test_under_load_nothing_is_drafted_and_afterwards_the_drafter_has_missed_nothing():

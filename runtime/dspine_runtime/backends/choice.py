@@ -1,6 +1,7 @@
 """Which backend runs the drafter. One that is asked for by name never falls back."""
 
 import logging
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -96,11 +97,22 @@ def choose_backend(
     modules = torch_backend(config, read)
     if device.type != "cuda":
         return Choice(modules, str(reason), None)
-    parity: Parity | BuildError
-    try:
-        parity = check_parity(config, modules, modules, embedding, tables, default_limits(PARITY_CACHE_TOKENS))
-    except BuildError as error:  # There is nothing left to fall back on, and poor drafts cost only speed.
-        parity = error
-        log.warning("%s", error)
+    check = partial(
+        check_parity,
+        config,
+        reference=modules,
+        embedding=embedding,
+        tables=tables,
+        built=default_limits(PARITY_CACHE_TOKENS),
+    )
     # The context graph has no glue between its kernels for a compiler to fuse.
-    return Choice(modules._replace(block=torch.compile(modules.block)), str(reason), parity)
+    compiled = modules._replace(block=torch.compile(modules.block))
+    try:
+        return Choice(compiled, str(reason), check(compiled))
+    except RuntimeError as error:
+        log.warning("running the drafter without torch.compile: %s", error)
+    try:
+        return Choice(modules, str(reason), check(modules))
+    except BuildError as error:  # There is nothing left to fall back on, and poor drafts cost only speed.
+        log.warning("%s", error)
+        return Choice(modules, str(reason), error)
