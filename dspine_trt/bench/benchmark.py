@@ -126,10 +126,10 @@ class Benchmark:
         results = [
             Result(name, concurrency, context) for name in contenders if concurrency == 1 or "lookup" not in name
         ]
-        for result in results:  # A static cache is compiled for its size, so that one must warm up in full.
-            whole = "static" in result.name
-            warm_up = batches[0] if whole else [prompt[-24:] for prompt in batches[0]]
-            contenders[result.name](warm_up, self.params if whole else replace(self.params, max_tokens=8))
+        for result in results:  # This touches the cache's memory. A static cache is also compiled for its full size.
+            contenders[result.name](
+                batches[0], self.params if "static" in result.name else replace(self.params, max_tokens=8)
+            )
         for batch in batches:
             advance(f"concurrency {concurrency}, context {context}")
             for result in results:

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from dspine_runtime.limits import DEFAULT_BATCH_SIZE, DEFAULT_NUM_TOKENS
+from dspine_runtime.limits import CPU_NUM_TOKENS, DEFAULT_BATCH_SIZE, DEFAULT_NUM_TOKENS
 
 from ..defaults import TARGET
 from ..shapes import SHAPES
@@ -19,7 +19,10 @@ _PRECISION: Options = {
 LIMITS: Options = {
     "max_batch_size": (int, f"requests that run together (default: {DEFAULT_BATCH_SIZE})"),
     "max_seq_len": (int, "tokens in a prompt and its output (default: the model's limit)"),
-    "max_num_tokens": (int, f"prompt tokens in one prefill pass (default: {DEFAULT_NUM_TOKENS})"),
+    "max_num_tokens": (
+        int,
+        f"prompt tokens in one prefill pass (default: {DEFAULT_NUM_TOKENS}; {CPU_NUM_TOKENS} on a CPU)",
+    ),
 }
 MODEL: Options = {
     "model": (str, f"a bundle, a folder or a hub id (default: {TARGET})"),

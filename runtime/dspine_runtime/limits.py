@@ -7,6 +7,7 @@ from .errors import check_integer
 PAGE_SIZE = 16
 DEFAULT_BATCH_SIZE = 32
 DEFAULT_NUM_TOKENS = 2048
+CPU_NUM_TOKENS = 512  # Larger passes outgrow its caches, and are slower.
 MAX_BATCH_SIZE = 1024
 
 

@@ -14,7 +14,7 @@ from .checkpoints.pair import Checkpoints
 from .device import choose_device, choose_dtype
 from .errors import check_choice, check_integer
 from .growth import Drafting
-from .limits import check_limits, default_limits
+from .limits import CPU_NUM_TOKENS, check_limits, default_limits
 
 SPECULATION = ("auto", "off", "chain", "tree")
 _DEFAULT_DRAFTS = {("tree", "cuda"): 63, ("auto", "cuda"): 63, ("tree", "cpu"): 15, ("auto", "cpu"): 31}
@@ -55,6 +55,8 @@ def settle(
                 bundle.refuse(name, built.limits[name], sizes[name], **{name: sizes[name]})
     device = choose_device(device)
     dtype = choose_dtype(dtype, device)
+    if device.type == "cpu" and limits.get("max_num_tokens") is None:
+        sizes["max_num_tokens"] = min(sizes["max_num_tokens"], CPU_NUM_TOKENS)
     if quantization is not None:
         check_quantization(quantization)
 

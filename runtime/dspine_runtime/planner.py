@@ -20,11 +20,12 @@ from .limits import MAX_BATCH_SIZE
 from .request import Gain
 from .shapes import RoundShape, RoundShapes
 
-TREES = 16  # The forecast comes from this many of the latest trees, or from a whole batch of them.
+TREES = 16  # The forecast comes from this many of the latest trees, or from four rounds of them.
 LEAST_TREES = 3  # Drafting goes on until there are this many to judge by.
 MARGIN = 1.05  # Drafting must be expected to win by this much, since the forecast is rough.
 MEMORY = 12.0  # Trust in the drafter's own chances reflects about this many drafts that it expected to be accepted.
 PAUSES = (16, 64, 256)  # Plain rounds before drafting is tried afresh, for the first, second and later times in a row.
+WORTH_TRYING = 1.25  # Where a good drafter would win by less, every pause is the longest.
 SETTLED = 16  # Drafting rounds after which the next pause is the first again.
 
 
@@ -51,7 +52,7 @@ def whole_trees(shapes: RoundShapes, load: Load, padded: bool) -> Plan:
 @dataclass
 class _Pause:
     load: tuple[int, ...]  # The sizes at which drafting was found to lose. At any others it is judged again.
-    blames_drafter: bool  # If not, even a middling drafter would lose at this load, so there is no hurry.
+    blames_drafter: bool  # If not, even a good drafter would gain little at this load, so there is no hurry.
     length: int
     rounds: int = 0
 
@@ -60,7 +61,7 @@ class Planner:
     def __init__(self, shapes: RoundShapes, costs: Costs, padded: bool) -> None:
         self._shapes, self._costs, self._padded = shapes, costs, padded
         self._trees: deque[np.ndarray] = deque(maxlen=MAX_BATCH_SIZE)
-        self._typical = 0.6 / np.arange(1, shapes.nodes)  # A middling drafter's chances.
+        self._typical = 0.85 / np.arange(1, shapes.nodes) ** 0.8  # A good drafter's chances.
         self._accepted = self._expected = (
             1.0  # Recent drafts. Their ratio is how far the drafter's chances are trusted.
         )
@@ -92,13 +93,13 @@ class Planner:
             elif pause.load == load[:3]:
                 return plain
 
-        trees = [*islice(reversed(self._trees), max(TREES, load.drafters))]
+        trees = [*islice(reversed(self._trees), max(TREES, 4 * load.drafters))]
         speedup, plan = self._best(load, trees or [self._typical], min(max(self._accepted / self._expected, 1e-6), 1))
         if speedup >= MARGIN or len(trees) < LEAST_TREES:
             self._pause, self._streak = None, self._streak + 1
             self._pauses *= self._streak < SETTLED
             return plan
-        blames_drafter = self._best(load, [self._typical], 1)[0] >= MARGIN
+        blames_drafter = self._best(load, [self._typical], 1)[0] >= WORTH_TRYING
         length = PAUSES[min(self._pauses - bool(pause), len(PAUSES) - 1) if blames_drafter else -1]
         if pause:
             self._pause = _Pause(load[:3], blames_drafter, min(length, pause.length), pause.rounds)
