@@ -5,15 +5,20 @@
 Each figure starts from a fresh engine, so calibration has learned only from the prompts that it is measured on.
 """
 
+import inspect
+import re
 import sys
 from pathlib import Path
 
 import torch
 
 from dspine_runtime.checkpoints.pair import Checkpoints
+from dspine_runtime.decoder import Rows
 from dspine_runtime.loading import load_engine
 from dspine_runtime.options import settle
 from dspine_runtime.request import Request
+from dspine_runtime.scheduler import Scheduler
+from dspine_runtime.text.tokenizer import Tokenizer
 from dspine_trt import LLM, SamplingParams
 from dspine_trt.defaults import DRAFTER, TARGET
 from dspine_trt.prompts import Conversation, read_prompts
@@ -86,30 +91,31 @@ def ratio_rule(conversations: list[Conversation]) -> float:
     return tokens / rounds
 
 
-def rewrite() -> None:
-    """A 100-line file with one name changed. So small a model needs the start of its answer written for it."""
-    source = Path(__file__).parents[1] / "runtime/dspine_runtime/scheduler.py"
-    text = "".join(source.read_text().splitlines(keepends=True)[:100])
-    request = f"Rewrite this file, with `known` renamed to `history` and nothing else changed.\n```python\n{text}```"
-    opening = "```python\n" + "".join(text.splitlines(keepends=True)[:24]).replace("known", "history")
-    lengths = []
-    for options in (CHAIN, TREE):
-        with LLM(device="cpu", **options) as llm:
-            prompt = llm.encode_chat([{"role": "user", "content": request}]) + llm.tokenizer.encode(opening, 8192)
-            result = llm.generate(prompt, SamplingParams(stop="```", max_tokens=len(llm.tokenizer.encode(text, 8192))))
-        lengths.append(result.speculation.acceptance_length)
-    output = result.outputs[0]
-    print(
-        f"rewrite: chain {lengths[0]:.2f}, tree of 63 with copying {lengths[1]:.2f}, over {output.length} tokens",
-        end="",
-    )
-    print(
-        f"; the model wrote the new name {output.text.count('history')} times, and the old {output.text.count('known')}"
-    )
+@torch.inference_mode()
+def rewrite(**options: object) -> float:
+    """A 100-line file with one name changed. So small a model copies the old name, so its choices are dictated."""
+    pair, source = Checkpoints.open(TARGET, DRAFTER), Path(inspect.getfile(Scheduler)).read_text()
+    text, tokenizer = "".join(source.splitlines(keepends=True)[:100]), Tokenizer(pair.target.files.folder)
+    task = f"Rewrite this file, with `seat` renamed to `place` and nothing else changed.\n```python\n{text}```"
+    prompt = tokenizer.encode_chat([{"role": "user", "content": task}], {}, 8192)
+    answer = tokenizer.encode("```python\n" + re.sub(r"\bseat\b", "place", text), 8192)
+    engine, _ = load_engine(pair, settle(pair, device="cpu", **options))
+    following, accept = torch.tensor(prompt[1:] + answer + [0] * 128), engine.decoder.accept
+
+    def dictated(logits: torch.Tensor, rows: Rows, report: object) -> object:
+        return accept(logits.scatter(1, following[rows.positions, None], 1000), rows, report)
+
+    engine.decoder.accept = dictated
+    params = SamplingParams(max_tokens=len(answer))
+    engine.add(request := Request(prompt, params, index=0, end_tokens=(), capacity=8192, decode=tokenizer.decode))
+    while engine.busy:
+        engine.step()
+    assert request.tokens == answer
+    return Speculation(request.rounds).acceptance_length
 
 
 def main(*files: str) -> None:
-    rewrite()
+    print(f"rewrite: chain {rewrite(**CHAIN):.2f}, tree of 63 with copying {rewrite(**TREE):.2f}", flush=True)
     sets = {Path(file).stem: read_prompts(Path(file))[:PROMPTS] for file in files}
     foreign = [[{"role": "user", "content": text}] for text in FOREIGN]
     for name, prompts in (sets | {"not English": foreign}).items():

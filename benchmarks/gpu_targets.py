@@ -12,11 +12,13 @@ from pathlib import Path
 
 import torch
 
-from dspine_build.graphs import block_graph, context_graph
+from dspine_build.engines import EngineBuild
 from dspine_build.toolchain import choose_toolchain, obstacle
 from dspine_plugins.injection import gated_injection
 from dspine_plugins.sampling import Controls, sample
 from dspine_runtime.backends.plans import plan_backend
+from dspine_runtime.bundle import GRAPHS
+from dspine_runtime.checkpoints.files import ModelFiles
 from dspine_runtime.device import choose_device
 from dspine_runtime.drafting import BlockPass
 from dspine_runtime.engine import Engine
@@ -24,7 +26,7 @@ from dspine_runtime.errors import BuildError
 from dspine_runtime.loading import load_engine
 from dspine_runtime.memory import size_of
 from dspine_runtime.models.dspine import BlockGraph
-from dspine_runtime.options import settle
+from dspine_runtime.options import Options, settle
 from dspine_runtime.params import SamplingParams
 from dspine_runtime.rehearsal import rehearsal
 from dspine_runtime.request import Request
@@ -113,19 +115,18 @@ def top_p_cost(vocabulary: int, device: torch.device) -> float:
     return sampled - greedy
 
 
-def drafter_passes(engine: Engine, read: object, sizes: dict[str, int], device: torch.device) -> None:
-    decoder, own = engine.decoder, engine.decoder.drafter.block
+def drafter_passes(engine: Engine, draft: ModelFiles, options: Options) -> None:
+    decoder, own, device = engine.decoder, engine.decoder.drafter.block, options.device
     blocks = {"torch": own}
     for name in ("tensorrt", "torch-tensorrt"):
         try:
             if problem := obstacle(name, device) or (device.type != "cuda" and "it needs a GPU"):
                 raise BuildError(problem)
-            toolchain = choose_toolchain(name, None, device)
+            engines = EngineBuild(choose_toolchain(name, None, device), own.config, draft, options.dtype, options.sizes)
             with tempfile.TemporaryDirectory() as scratch:
-                paths = Path(scratch, "context.plan"), Path(scratch, "block.plan")
-                for describe, path in zip((context_graph, block_graph), paths):
-                    toolchain.build_plan(describe(own.config, read(toolchain.device), sizes), path)
-                backend = plan_backend(name, toolchain.tensorrt, *paths, device)
+                for graph in GRAPHS:
+                    engines.write_plan(graph, Path(scratch, graph))
+                backend = plan_backend(name, engines.toolchain.tensorrt, *(Path(scratch, x) for x in GRAPHS), device)
             blocks[name] = BlockPass(own.config, backend, decoder.target.embedding, own.tables, decoder.limits)
             blocks[name].pools.zero_()
         except BuildError as error:
@@ -153,7 +154,7 @@ def parts(device: torch.device) -> None:
     with side_stream(device):
         show("all injections", 1000 * injections(block.backend.block, device), 0.08)
         show("added by top-p sampling", 1000 * top_p_cost(decoder.target.config.vocabulary, device), 0.2)
-    drafter_passes(engine, partial(pair.draft.files.reader, dtype=options.dtype), options.sizes, device)
+    drafter_passes(engine, pair.draft.files, options)
 
 
 def main(output: Path) -> None:

@@ -10,7 +10,7 @@ import torch
 from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_runtime.checkpoints.target import TargetCheckpoint
 from dspine_runtime.engine import Engine
-from dspine_runtime.errors import GenerationError, check_integer
+from dspine_runtime.errors import GenerationError
 from dspine_runtime.loading import Setup, load_engine
 from dspine_runtime.options import settle
 from dspine_runtime.params import SamplingParams
@@ -19,6 +19,7 @@ from dspine_runtime.text.template import Message
 from dspine_runtime.text.tokenizer import Tokenizer
 from dspine_runtime.worker import Worker
 
+from .admission import Admission, as_list
 from .defaults import Source, with_defaults
 from .generation import Generation
 from .outputs import RequestOutput
@@ -81,8 +82,7 @@ class LLM:
 
     def _start(self, target: TargetCheckpoint, tokenizer: Tokenizer, engine: Engine, setup: Setup) -> None:
         self.tokenizer, self.setup, self.limits, self._worker = tokenizer, setup, engine.limits, Worker(engine)
-        self._end_tokens, self._generation = target.end_tokens, target.generation
-        self._vocabulary = target.config.decoder.vocabulary
+        self._admission, self._generation = Admission(target, tokenizer, engine.limits), target.generation
         self._finalizer = weakref.finalize(self, self._worker.close)
 
     @overload
@@ -91,7 +91,7 @@ class LLM:
     def generate(self, inputs: Sequence[Prompt], sampling_params: Params = None) -> list[RequestOutput]: ...
     def generate(self, inputs: Any, sampling_params: Params = None) -> RequestOutput | list[RequestOutput]:
         """Continue text or token ids. One prompt gives one result, and a list of them a list."""
-        inputs = inputs.tolist() if isinstance(inputs, np.ndarray | torch.Tensor) else inputs
+        inputs = as_list(inputs)
         several = isinstance(inputs, list | tuple) and bool(inputs) and not isinstance(inputs[0], int | np.integer)
         results = self._complete(inputs if several else [inputs], sampling_params)
         return results if several else results[0]
@@ -175,40 +175,9 @@ class LLM:
         return results
 
     def _admit(self, prompt: Any, params: Any, streaming: bool) -> Generation:
-        params = SamplingParams() if params is None else params
-        if not isinstance(params, SamplingParams):
-            raise ValueError(f"sampling_params must be a SamplingParams, not {type(params).__name__}")
-        for name, tokens, size in (
-            ("stop_token_ids", params.stop_token_ids, self._vocabulary),
-            ("logit_bias", params.logit_bias, params.logit_bias and min(self._vocabulary, len(self.tokenizer))),
-        ):
-            if tokens and size and max(tokens) >= size:
-                raise ValueError(f"{name} has the token {max(tokens)}, but the vocabulary ends at {size - 1}")
-        ids, capacity = self._token_ids(prompt), self.limits.capacity
-        if len(ids) + (params.min_tokens or 0) > capacity:
-            raise ValueError(f"min_tokens is {params.min_tokens}, but the prompt leaves room for {capacity - len(ids)}")
-        requests = [
-            Request(
-                ids, params, index=index, end_tokens=self._end_tokens, capacity=capacity, decode=self.tokenizer.decode
-            )
-            for index in range(params.n)
-        ]
-        # A bound method, so that the engine lives as long as someone holds the generation.
+        requests = self._admission.requests(prompt, params)
         return Generation(prompt if isinstance(prompt, str) else None, requests, streaming, self._abort)
 
     def _abort(self, requests: Sequence[Request]) -> None:
+        """A generation holds this bound method, and so keeps the engine alive."""
         self._worker.abort(requests)
-
-    def _token_ids(self, prompt: Any) -> list[int]:
-        capacity = self.limits.capacity
-        if isinstance(prompt, np.ndarray | torch.Tensor):
-            prompt = prompt.tolist()
-        tokens = self.tokenizer.encode(prompt, capacity) if isinstance(prompt, str) else prompt
-        if not isinstance(tokens, list | tuple):
-            raise ValueError(f"a prompt must be text or a list of token ids, not {type(prompt).__name__}")
-        if not tokens:
-            raise ValueError("the prompt is empty")
-        if len(tokens) >= capacity:
-            limit = "max_seq_len" if capacity == self.limits.max_seq_len else "kv_cache_tokens"
-            raise ValueError(f"the prompt has {len(tokens)} tokens, which leaves no room within {limit} ({capacity})")
-        return [check_integer("each token of the prompt", token, 0, self._vocabulary - 1) for token in tokens]

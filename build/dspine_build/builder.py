@@ -5,28 +5,24 @@ import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from dspine_plugins.operator import PLUGIN_VERSION
-from dspine_runtime.backends.choice import open_engines
-from dspine_runtime.bundle import DRAFT, ENGINES, TARGET, Bundle, Engines, File, Manifest, Model, plan_name
-from dspine_runtime.checkpoints.dspine import DSpineConfig, choose_precision
+from dspine_runtime.bundle import DRAFT, GRAPHS, TARGET, Bundle, File, Manifest, Model, plan_name
+from dspine_runtime.checkpoints.dspine import choose_precision
 from dspine_runtime.checkpoints.files import ModelFiles, Source
 from dspine_runtime.checkpoints.pair import Checkpoints
-from dspine_runtime.checkpoints.target import EMBEDDING, TargetCheckpoint
-from dspine_runtime.device import architecture, choose_device, choose_dtype, dtype_name, make_current
+from dspine_runtime.device import architecture, choose_device, choose_dtype, make_current
 from dspine_runtime.limits import check_limits, default_limits
-from dspine_runtime.models.dspine import Tables
 from dspine_runtime.options import check_quantization
 from dspine_runtime.text.tokenizer import Tokenizer
 from dspine_runtime.versions import installed_versions
 
-from .graphs import block_graph, context_graph, max_cache_tokens
+from .engines import EngineBuild
 from .staging import check_replaceable, staged
-from .toolchain import RTX_ARCHITECTURES, Toolchain, choose_toolchain
+from .toolchain import RTX_ARCHITECTURES, choose_toolchain
 
 Step = Callable[[str], AbstractContextManager[object]]
 """Shows a named stage of the build for as long as it runs."""
@@ -35,7 +31,7 @@ Step = Callable[[str], AbstractContextManager[object]]
 @dataclass(frozen=True)
 class Built:
     manifest: Manifest
-    check: str  # How the engines compared with the reference, or why they were not compared.
+    parity: str | None  # How the engines compared with the reference, if there are any and they can run here.
 
 
 def build(
@@ -74,24 +70,8 @@ def build(
         if source:
             source.check_files(TARGET, DRAFT, checksums=True)
 
-    with staged(output) as folder, ThreadPoolExecutor(1) as copier, make_current(device):
-        sources = {TARGET: models.target.files, DRAFT: models.draft.files}
-        copies = {
-            name: copier.submit(_copy, path, folder / name)
-            for part, files in sources.items()
-            for path in files.paths()
-            for name in [f"{part}/{path.name}"]
-        }
-        try:
-            engines, files = (
-                _compile(toolchain, config, models.draft.files, engine_dtype, sizes, folder, step)
-                if toolchain
-                else (None, {})
-            )
-            with step("Copying the models"):
-                files |= {name: copy.result() for name, copy in copies.items()}
-        finally:
-            copier.shutdown(cancel_futures=True)
+    engines = EngineBuild(toolchain, config, models.draft.files, engine_dtype, sizes) if toolchain else None
+    with staged(output) as folder, make_current(device):
         manifest = Manifest(
             backend=toolchain.backend if toolchain else "torch",
             dtype=dtype,
@@ -100,62 +80,32 @@ def build(
             target=source.manifest.target if source else _identify(models.target.files),
             draft=source.manifest.draft if source else _identify(models.draft.files),
             limits=sizes,
-            engines=engines,
+            engines=engines.describe() if engines else None,
             libraries=installed_versions(),
-            files=files,
+            files=_fill(folder, {TARGET: models.target.files, DRAFT: models.draft.files}, engines, step),
         )
         manifest.write(folder)
-        built = Built(manifest, "there are no engines to check")
-        if engines and architecture(device) and engines.architecture == architecture(device):
-            with step("Comparing the engines with the reference"):
-                built = replace(
-                    built,
-                    check=_compare(Bundle(folder), models.target, config, models.draft.files, device, engine_dtype),
-                )
-        elif engines:
-            built = replace(built, check="not run, for want of a suitable GPU; they are checked each time they load")
-    return built
+        if not (engines and engines.runs_on(device)):
+            return Built(manifest, None)
+        with step("Comparing the engines with the reference"):
+            return Built(manifest, engines.compare(Bundle(folder), models.target, device))
 
 
-def _compile(
-    toolchain: Toolchain,
-    config: DSpineConfig,
-    draft: ModelFiles,
-    dtype: torch.dtype,
-    limits: dict[str, int],
-    folder: Path,
-    step: Step,
-) -> tuple[Engines, dict[str, File]]:
-    (folder / ENGINES).mkdir()
-    files = {}
-    for name, describe in (("context", context_graph), ("block", block_graph)):
-        with step(f"Building the {name} engine"):
-            path = folder / plan_name(name)
-            toolchain.build_plan(describe(config, draft.reader(toolchain.device, dtype), limits), path)
-            files[plan_name(name)] = File.of(path)
-    tensorrt, cache = toolchain.tensorrt, max_cache_tokens(config, limits)
-    return Engines(
-        tensorrt.name,
-        tensorrt.version,
-        PLUGIN_VERSION,
-        toolchain.architecture,
-        dtype_name(dtype),
-        config.precision,
-        cache,
-    ), files
-
-
-def _compare(
-    bundle: Bundle,
-    target: TargetCheckpoint,
-    config: DSpineConfig,
-    draft: ModelFiles,
-    device: torch.device,
-    dtype: torch.dtype,
-) -> str:
-    read, head = draft.reader(device, dtype), target.files.tensor(target.head_name).to(device, dtype)
-    embedding, tables = target.files.tensor(EMBEDDING).to(device, dtype), Tables.build(config, read, head, (head,))
-    return str(open_engines(bundle, bundle.manifest.backend, config, read, embedding, tables).parity)
+def _fill(folder: Path, models: dict[str, ModelFiles], engines: EngineBuild | None, step: Step) -> dict[str, File]:
+    """The models are copied while the engines build."""
+    sources = {f"{part}/{path.name}": path for part, files in models.items() for path in files.paths()}
+    files, copier = {}, ThreadPoolExecutor(1)
+    try:
+        copies = {name: copier.submit(_copy, path, folder / name) for name, path in sources.items()}
+        if engines:
+            for graph in GRAPHS:
+                with step(f"Building the {graph} engine"):
+                    engines.write_plan(graph, folder / plan_name(graph))
+                    files[plan_name(graph)] = File.of(folder / plan_name(graph))
+        with step("Copying the models"):
+            return files | {name: copy.result() for name, copy in copies.items()}
+    finally:
+        copier.shutdown(cancel_futures=True)
 
 
 def _identify(files: ModelFiles) -> Model:

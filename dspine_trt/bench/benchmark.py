@@ -51,11 +51,12 @@ class Benchmark:
         """`advance` is told of each batch as it starts."""
         settled = {mode: self._settle(mode) for mode in self.modes}
         first = next(iter(settled.values()))
-        settings: dict[str, Any] = {
+        settings = {
             "model": self.checkpoints.target.files.name,
             "hardware": describe_hardware(first.device),
+            "dtype": dtype_name(first.dtype),
+            "quantization": first.quantization,
         }
-        settings |= {"dtype": dtype_name(first.dtype), "quantization": first.quantization}
         sampling = {name: value for name, value in vars(self.params).items() if value is not None}
         with make_current(first.device), contextlib.ExitStack() as stack:
             report = Report(settings, machine.measure_bandwidth(first.device), self.random_weights)
@@ -81,14 +82,11 @@ class Benchmark:
         return report
 
     def _settle(self, mode: str) -> Options:
-        trees = "tree" in self.modes or "auto" in self.modes
-        skipped = (
-            _TREE_OPTIONS
-            if mode == "chain" and trees
-            else _DRAFT_OPTIONS
-            if mode == "off" and len(self.modes) > 1
-            else ()
-        )
+        skipped: tuple[str, ...] = ()  # If no other mode takes an option, it stays, to be honoured or refused.
+        if mode == "off" and len(self.modes) > 1:
+            skipped = _DRAFT_OPTIONS
+        elif mode == "chain" and {"tree", "auto"} & set(self.modes):
+            skipped = _TREE_OPTIONS
         options = {name: value for name, value in self.options.items() if name not in skipped}
         bundle = self.checkpoints.bundle
         positions = bundle.manifest.limits["max_seq_len"] if bundle else self.checkpoints.target.config.max_positions

@@ -13,7 +13,7 @@ from dspine_runtime.measurements import time_calls
 def measure_bandwidth(device: torch.device) -> float:
     """Bytes a second, reading a buffer far larger than any cache."""
     buffer = torch.ones(1 << (30 if device.type == "cuda" else 27), device=device)
-    return buffer.nbytes / min(time_calls(buffer.sum, device, repeats=8))
+    return buffer.nbytes / min(time_calls(buffer.sum, device, repeats=30))
 
 
 def reset_peak_memory(device: torch.device) -> None:

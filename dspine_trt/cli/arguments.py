@@ -81,6 +81,12 @@ def without_drafting(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in drafting} | {"speculation": "off"}
 
 
+def single_user(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The options of `LLM`. For one answer at a time, it need not prepare for larger batches, and so starts sooner."""
+    options = given(arguments, MODEL, ENGINE)
+    return options if (getattr(arguments, "n", None) or 1) > 1 else {"max_batch_size": 1} | options
+
+
 def sampling_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return given(arguments, SAMPLING) | {"stop": arguments.stop, "ignore_eos": arguments.ignore_eos}
 

@@ -49,7 +49,7 @@ def run(arguments: Namespace) -> None:
         rows["engines"] = (
             f"{engines.library} {engines.version}, {engines.dtype}, {engines.architecture or 'any RTX GPU'}"
         )
-        rows["parity"] = built.check
+        rows["parity"] = built.parity or "not run, for want of a suitable GPU; it is checked at each load"
     rows["limits"] = ", ".join(f"{name} {value}" for name, value in manifest.limits.items())
     print_rows(rows | {"try it": shlex.join(["dspine", "chat", "--model", str(output)])})
 

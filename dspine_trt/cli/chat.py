@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from dspine_runtime.params import SamplingParams
 
 from ..llm import LLM
-from .arguments import ENGINE, MODEL, given, opening_messages, sampling_options
+from .arguments import opening_messages, sampling_options, single_user
 from .display import show
 
 
 def run(arguments: Namespace) -> None:
     SamplingParams(**sampling_options(arguments))  # A bad option should not wait for the model to load.
-    with LLM(**given(arguments, MODEL, ENGINE)) as llm:
+    with LLM(**single_user(arguments)) as llm:
         params, history = llm.recommended_params(**sampling_options(arguments)), opening_messages(arguments)
         llm.encode_chat([*history, {"role": "user", "content": ""}], enable_thinking=arguments.thinking)
         for line in _lines():

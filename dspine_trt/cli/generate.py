@@ -6,7 +6,7 @@ from argparse import Namespace
 from dspine_runtime.params import SamplingParams
 
 from ..llm import LLM
-from .arguments import ENGINE, MODEL, given, opening_messages, sampling_options
+from .arguments import opening_messages, sampling_options, single_user
 from .display import show
 
 
@@ -29,7 +29,7 @@ def run(arguments: Namespace) -> None:
     if not text.strip():
         raise ValueError("the prompt is empty")
 
-    with LLM(**given(arguments, MODEL, ENGINE)) as llm:
+    with LLM(**single_user(arguments)) as llm:
         messages = [*opening_messages(arguments), {"role": "user", "content": text}]
         prompt = text if arguments.raw else llm.encode_chat(messages, enable_thinking=arguments.thinking)
         show(llm, llm.generate_async(prompt, params, streaming=True), arguments)

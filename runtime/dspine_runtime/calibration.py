@@ -19,10 +19,11 @@ from .state import upload
 _PRIOR_WEIGHTS = (((0.5, 0.5, 0.5), (-2.0, 0, 0)), ((0.55, 0.35, 0.5), (-1.0, 0, 0)))  # Greedy, then sampled.
 _RIDGE = 20.0  # How firmly the weights hold until evidence has built up.
 _MEMORY = 4000  # Choices of the target.
-_BATCH = 24
+_BATCH = 24  # Choices between one fit and the next.
 
-_BUCKETS = np.log2(np.maximum(np.arange(RUNS), 0.5) * 2).clip(0) * 2 // 1  # Runs of like length share their chance.
-_PRIOR_SHARES = np.arange(RUNS) ** 1.5 / (np.arange(RUNS) ** 1.5 + 12)
+# Runs of like length share their chance of being copied on: two buckets for each doubling, and one for no run at all.
+_BUCKETS = np.array([-1, *np.floor(2 * np.log2(np.arange(1, RUNS)))])
+_PRIOR_SHARES = np.arange(RUNS) ** 1.5 / (np.arange(RUNS) ** 1.5 + 12)  # 0.08 after one token, 0.65 after eight.
 _PRIOR_TRIALS = 4.0
 _MOST_SHARE = 0.99
 
@@ -82,9 +83,8 @@ class Calibration:
         chances = (chances / chances.sum(1, keepdims=True))[..., None]
         centred = spread - (chances * spread).sum(1, keepdims=True)
         gradient, flat = centred[np.arange(len(own)), chosen].sum(0), centred.reshape(-1, 2 * FEATURES)
-        self._curvature[mode] = (
-            self._curvature[mode] * np.exp(-len(own) / _MEMORY) + (chances.reshape(-1, 1) * flat).T @ flat
-        )
+        self._curvature[mode] *= np.exp(-len(own) / _MEMORY)
+        self._curvature[mode] += (chances.reshape(-1, 1) * flat).T @ flat
         step = np.linalg.solve(self._curvature[mode] + _RIDGE * np.eye(2 * FEATURES), gradient)
         self._weights[mode] += (step / max(np.linalg.norm(step), 1)).reshape(2, FEATURES)
 

@@ -76,15 +76,7 @@ class Decoder:
         room = torch.minimum(self.limits.capacity - batch.lengths, state.widths[batch.slots]).clamp(max=shape.nodes)
         sizes = torch.where(state.remaining[batch.slots] > 0, room, 0)
         if shape.nodes > 1 and (trim or count < shape.requests * shape.nodes):
-            node = torch.arange(shape.nodes, device=sizes.device)
-            chances = torch.where(node < sizes[:, None], tree.scores.exp() + (node == 0), -1).flatten()  # Roots first.
-            if trim:
-                drafts = chances.sort(descending=True).values[shape.requests :]
-                count = shape.requests + trim(drafts[drafts >= 0].numpy())
-            chosen = torch.zeros_like(chances, dtype=torch.int32).index_fill_(
-                0, chances.topk(count, sorted=False).indices, 1
-            )
-            sizes = torch.minimum(chosen.view_as(tree.tokens).sum(1, dtype=torch.int32), sizes)
+            sizes, count = _share(tree.scores, sizes, count, trim)
         tokens, parents, positions, owners, cells, spans, bounds = pack_trees(
             *(tree.tokens, tree.parents, sizes, batch.lengths, batch.slots, batch.page_table),
             rows=count,
@@ -128,3 +120,15 @@ class Decoder:
         """Zero the first pages, for a rehearsal to read."""
         for pools in (self.pools, *([self.drafter.pools] if self.drafter else [])):
             pools[:, : count + 1].zero_()
+
+
+def _share(scores: Tensor, sizes: Tensor, rows: int, trim: Trim | None) -> tuple[Tensor, int]:
+    """Cut trees of `sizes` down to `rows` nodes in all, or to as many as `trim` finds worth verifying."""
+    node = torch.arange(scores.shape[1], device=scores.device)
+    chances = torch.where(node < sizes[:, None], scores.exp() + (node == 0), -1).flatten()  # Every root comes first.
+    if trim:
+        drafts = chances.sort(descending=True).values[len(sizes) :]
+        rows = len(sizes) + trim(drafts[drafts >= 0].numpy())
+    best = chances.topk(rows, sorted=False).indices
+    chosen = torch.zeros_like(chances, dtype=torch.int32).index_fill_(0, best, 1).view_as(scores)
+    return torch.minimum(chosen.sum(1, dtype=torch.int32), sizes), rows

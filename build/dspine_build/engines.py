@@ -1,0 +1,54 @@
+"""A bundle's engines: building their plans, and comparing them with the reference."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from dspine_plugins.operator import PLUGIN_VERSION
+from dspine_runtime.backends.choice import open_engines
+from dspine_runtime.bundle import Bundle, Engines
+from dspine_runtime.checkpoints.dspine import DSpineConfig
+from dspine_runtime.checkpoints.files import ModelFiles
+from dspine_runtime.checkpoints.target import EMBEDDING, TargetCheckpoint
+from dspine_runtime.device import architecture, dtype_name
+from dspine_runtime.models.dspine import Tables
+
+from .graphs import block_graph, context_graph, max_cache_tokens
+from .toolchain import Toolchain
+
+
+@dataclass(frozen=True)
+class EngineBuild:
+    toolchain: Toolchain
+    config: DSpineConfig  # At the draft precision to build.
+    draft: ModelFiles
+    dtype: torch.dtype
+    limits: dict[str, int]
+
+    def write_plan(self, graph: str, path: Path) -> None:
+        describe = {"context": context_graph, "block": block_graph}[graph]
+        path.parent.mkdir(exist_ok=True)
+        read = self.draft.reader(self.toolchain.device, self.dtype)
+        self.toolchain.build_plan(describe(self.config, read, self.limits), path)
+
+    def describe(self) -> Engines:
+        return Engines(
+            library=self.toolchain.tensorrt.name,
+            version=self.toolchain.tensorrt.version,
+            plugins=PLUGIN_VERSION,
+            architecture=self.toolchain.architecture,
+            dtype=dtype_name(self.dtype),
+            draft_precision=self.config.precision,
+            max_cache_tokens=max_cache_tokens(self.config, self.limits),
+        )
+
+    def runs_on(self, device: torch.device) -> bool:
+        return device.type == "cuda" and self.toolchain.architecture == architecture(device)
+
+    def compare(self, bundle: Bundle, target: TargetCheckpoint, device: torch.device) -> str:
+        """Of the target, this reads only the embedding and the head. Raises BuildError on a mismatch."""
+        embedding, head = map(target.files.reader(device, self.dtype), (EMBEDDING, target.head_name))
+        read = self.draft.reader(device, self.dtype)
+        tables = Tables.build(self.config, read, head, (head,))
+        return str(open_engines(bundle, self.toolchain.backend, self.config, read, embedding, tables).parity)

@@ -1,0 +1,53 @@
+"""Checking a prompt and its parameters against the model, so that nothing bad ever reaches a round."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from dspine_runtime.checkpoints.target import TargetCheckpoint
+from dspine_runtime.errors import check_integer
+from dspine_runtime.limits import Limits
+from dspine_runtime.params import SamplingParams
+from dspine_runtime.request import Request
+from dspine_runtime.text.tokenizer import Tokenizer
+
+
+def as_list(value: Any) -> Any:
+    """Token ids may come as an array."""
+    return value.tolist() if isinstance(value, np.ndarray | torch.Tensor) else value
+
+
+class Admission:
+    def __init__(self, target: TargetCheckpoint, tokenizer: Tokenizer, limits: Limits) -> None:
+        self._tokenizer, self._limits = tokenizer, limits
+        self._end_tokens, self._vocabulary = target.end_tokens, target.config.decoder.vocabulary
+
+    def requests(self, prompt: Any, params: Any) -> list[Request]:
+        """One for each sample. Raises ValueError."""
+        params = SamplingParams() if params is None else params
+        if not isinstance(params, SamplingParams):
+            raise ValueError(f"sampling_params must be a SamplingParams, not {type(params).__name__}")
+        for token in params.stop_token_ids or ():
+            check_integer("each of stop_token_ids", token, 0, self._vocabulary - 1)
+        for token in params.logit_bias or ():  # A model may have rows past the tokenizer's end, which have no text.
+            check_integer("a logit_bias key", token, 0, min(self._vocabulary, len(self._tokenizer)) - 1)
+        ids, capacity, decode = self._token_ids(as_list(prompt)), self._limits.capacity, self._tokenizer.decode
+        if len(ids) + (params.min_tokens or 0) > capacity:
+            raise ValueError(f"min_tokens is {params.min_tokens}, but the prompt leaves room for {capacity - len(ids)}")
+        return [
+            Request(ids, params, index=index, end_tokens=self._end_tokens, capacity=capacity, decode=decode)
+            for index in range(params.n)
+        ]
+
+    def _token_ids(self, prompt: Any) -> list[int]:
+        capacity = self._limits.capacity
+        tokens = self._tokenizer.encode(prompt, capacity) if isinstance(prompt, str) else prompt
+        if not isinstance(tokens, list | tuple):
+            raise ValueError(f"a prompt must be text or a list of token ids, not {type(prompt).__name__}")
+        if not tokens:
+            raise ValueError("the prompt is empty")
+        if len(tokens) >= capacity:
+            limit = "max_seq_len" if capacity == self._limits.max_seq_len else "kv_cache_tokens"
+            raise ValueError(f"the prompt has {len(tokens)} tokens, which leaves no room within {limit} ({capacity})")
+        return [check_integer("each token of the prompt", token, 0, self._vocabulary - 1) for token in tokens]
