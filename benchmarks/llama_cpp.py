@@ -19,7 +19,7 @@ from pathlib import Path
 import gguf
 import torch
 
-from dspine_runtime.checkpoints.target import TargetCheckpoint
+from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_trt import LLM, SamplingParams
 from dspine_trt.defaults import TARGET
 from dspine_trt.prompts import read_prompts
@@ -28,7 +28,7 @@ PROMPTS, TOKENS = 20, 128
 
 
 def write_gguf(path: Path) -> None:
-    checkpoint, writer = TargetCheckpoint(TARGET), gguf.GGUFWriter(path, "llama")
+    checkpoint, writer = Checkpoints.open(TARGET, None).target, gguf.GGUFWriter(path, "llama")
     config, folder = checkpoint.config.decoder, checkpoint.files.folder
     writer.add_context_length(checkpoint.config.max_positions)
     writer.add_embedding_length(config.hidden)

@@ -48,7 +48,11 @@ def _write(output: CompletionOutput, show_drafts: bool) -> None:
 
 
 def _summary(llm: LLM, output: CompletionOutput) -> str:
-    parts, speed, speculation = [f"{output.length} tokens"], output.timing.tokens_per_second, output.speculation
+    parts, speed, speculation = (
+        [f"{output.length} token{'s' * (output.length != 1)}"],
+        output.timing.tokens_per_second,
+        output.speculation,
+    )
     if speed:
         parts.append(f"{speed:.1f} tokens/s")
     if llm.setup.backend:
