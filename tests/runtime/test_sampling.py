@@ -41,10 +41,10 @@ def test_a_drafter_with_another_distribution_does_not_bias_the_output(params, ex
     generator, proposal = torch.Generator().manual_seed(0), torch.tensor([0.1, 0.2, 0.7])
     limits = {"max_batch_size": 50, "max_seq_len": 1024, "kv_cache_tokens": 51200}
     engine = make_engine(fixed(LOG_P), lambda _: proposal.multinomial(3, True, generator=generator).tolist(), **limits)
-    requests = [submit(engine, max_tokens=400, seed=seed, **params) for seed in range(50)]
+    requests = [submit(engine, max_tokens=1000, seed=seed, **params) for seed in range(50)]
     drain(engine)
     counts = Counter(token for request in requests for token in request.tokens)
-    assert [counts[token] / 20_000 for token in range(3)] == pytest.approx(expected, abs=0.01)
+    assert [counts[token] / 50_000 for token in range(3)] == pytest.approx(expected, abs=0.01)
 
 
 def test_a_seed_alone_decides_the_tokens():
