@@ -7,8 +7,6 @@ from typing import Any
 
 from .results import Report
 
-Figures = dict[str, Any]
-
 
 def _milliseconds(seconds: float) -> str:
     return f"{1000 * seconds:.2f}"

@@ -89,9 +89,8 @@ class BlockDrafter:
         backlog, self._backlog = self._backlog, []
         if len(backlog) > 1:
             taps, positions, cells = map(torch.cat, zip(*backlog))
-            latest = [
-                *{cell: row for row, cell in enumerate(cells.tolist())}.values()
-            ]  # A page may have changed hands.
+            # A page may have changed hands, so only the last write to each cell counts.
+            latest = [*{cell: row for row, cell in enumerate(cells.tolist())}.values()]
             self.block.observe(taps[latest], positions[latest], cells[latest])
         elif backlog:
             self.block.observe(*backlog[0])

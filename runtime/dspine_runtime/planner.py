@@ -7,7 +7,7 @@ The target's tokens do not depend on which drafts it is shown, so no choice made
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .costs import Costs
+from .decoder import Trim
 from .limits import MAX_BATCH_SIZE
 from .request import Gain
 from .shapes import RoundShape, RoundShapes
@@ -38,13 +39,13 @@ class Load(NamedTuple):
 
 class Plan(NamedTuple):
     shape: RoundShape
-    trim: Callable[[np.ndarray], int] | None = None
+    trim: Trim | None = None
     """Where the host can wait for the draft, this maps its chances, best first, to the number worth verifying."""
 
 
 def whole_trees(shapes: RoundShapes, load: Load, padded: bool) -> Plan:
     if not load.drafters:
-        return Plan(RoundShape(load.size, load.size, 1))
+        return Plan(RoundShape.plain(load.size))
     rows = load.size * shapes.nodes if padded else load.requests + load.drafters * (shapes.nodes - 1)
     return Plan(RoundShape(load.size, rows, shapes.nodes))
 
@@ -61,10 +62,9 @@ class Planner:
     def __init__(self, shapes: RoundShapes, costs: Costs, padded: bool) -> None:
         self._shapes, self._costs, self._padded = shapes, costs, padded
         self._trees: deque[np.ndarray] = deque(maxlen=MAX_BATCH_SIZE)
-        self._typical = 0.85 / np.arange(1, shapes.nodes) ** 0.8  # A good drafter's chances.
-        self._accepted = self._expected = (
-            1.0  # Recent drafts. Their ratio is how far the drafter's chances are trusted.
-        )
+        self._good = 0.85 / np.arange(1, shapes.nodes) ** 0.8  # A good drafter's chances.
+        # Recent drafts. Their ratio is how far the drafter's chances are trusted.
+        self._accepted = self._expected = 1.0
         self._streak = 0  # Drafting rounds in a row.
         self._pauses = 0  # Pauses since drafting last settled.
         self._pause: _Pause | None = None
@@ -82,7 +82,7 @@ class Planner:
             self._pause.length = min(self._pause.length, PAUSES[1])
 
     def plan(self, load: Load) -> Plan:
-        plain, pause = Plan(RoundShape(load.size, load.size, 1)), self._pause
+        plain, pause = Plan(RoundShape.plain(load.size)), self._pause
         if not load.drafters:
             return plain
         if pause:
@@ -94,12 +94,12 @@ class Planner:
                 return plain
 
         trees = [*islice(reversed(self._trees), max(TREES, 4 * load.drafters))]
-        speedup, plan = self._best(load, trees or [self._typical], min(max(self._accepted / self._expected, 1e-6), 1))
+        speedup, plan = self._best(load, trees or [self._good], min(max(self._accepted / self._expected, 1e-6), 1))
         if speedup >= MARGIN or len(trees) < LEAST_TREES:
             self._pause, self._streak = None, self._streak + 1
             self._pauses *= self._streak < SETTLED
             return plan
-        blames_drafter = self._best(load, [self._typical], 1)[0] >= WORTH_TRYING
+        blames_drafter = self._best(load, [self._good], 1)[0] >= WORTH_TRYING
         length = PAUSES[min(self._pauses - bool(pause), len(PAUSES) - 1) if blames_drafter else -1]
         if pause:
             self._pause = _Pause(load[:3], blames_drafter, min(length, pause.length), pause.rounds)
@@ -118,10 +118,8 @@ class Planner:
         tokens = load.requests + trust * load.drafters * np.interp(taken, np.arange(len(best_first)), best_first)
 
         seconds = self._costs.seconds(load.size, budgets, True, load.context)
-        rates, plain_rate = (
-            tokens / seconds,
-            load.requests / self._costs.seconds(load.size, load.size, False, load.context),
-        )
+        rates = tokens / seconds
+        plain_rate = load.requests / self._costs.seconds(load.size, load.size, False, load.context)
         trim = None if self._padded else partial(_trim, max(rates.max(), plain_rate) * seconds / trust)
         shape = RoundShape(load.size, int(budgets[rates.argmax()]), self._shapes.nodes)
         return float(rates.max() / plain_rate), Plan(shape, trim)

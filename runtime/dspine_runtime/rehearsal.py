@@ -6,6 +6,8 @@ from functools import partial
 
 import torch
 
+from dspine_plugins.acceptance import MAX_NODES
+
 from .decoder import Decoder
 from .measurements import time_calls
 from .runner import Runner
@@ -17,7 +19,7 @@ SHORT, LONG = 32, 1024  # Context lengths.
 def rehearsal(decoder: Decoder, requests: int, context: int) -> Iterator[Callable[[], object]]:
     """Seats greedy requests in slots 1 to `requests`. Gives a function that sets them back to `context` tokens."""
     state, limits, slots = decoder.state, decoder.limits, slice(1, requests + 1)
-    width = min((context + decoder.depth + 128) // limits.page_size + 1, limits.table_width)
+    width = min((context + decoder.depth + MAX_NODES) // limits.page_size + 1, limits.table_width)
     # As in a live batch, the pages of several requests interleave. A small pool is gone round more than once.
     pages = torch.arange(requests * width, device=state.device).view(width, requests).T % limits.pages + 1
     decoder.clear_pages(min(requests * width, limits.pages))

@@ -14,6 +14,10 @@ class RoundShape(NamedTuple):
     nodes: int  # The size of each request's tree before it is cut to its share. With 1, nothing is drafted.
     sampler: Sampler = Sampler.GREEDY
 
+    @classmethod
+    def plain(cls, requests: int) -> "RoundShape":
+        return cls(requests, requests, 1)
+
 
 @dataclass(frozen=True)
 class RoundShapes:
@@ -31,7 +35,7 @@ class RoundShapes:
     def for_batch(self, requests: int) -> list[RoundShape]:
         """Plain decoding, and then each budget."""
         drafting = [RoundShape(requests, rows, self.nodes) for rows in self.budgets(requests) if self.nodes > 1]
-        return [RoundShape(requests, requests, 1), *drafting]
+        return [RoundShape.plain(requests), *drafting]
 
 
 def batch_buckets(most: int) -> list[int]:

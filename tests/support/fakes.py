@@ -19,11 +19,10 @@ class TableTarget:
     """Its logits are the row of `table` for the last token."""
 
     def __init__(self, table):
-        self.embedding, self.head, self.rows = table.float(), lambda hidden: hidden, []
+        self.embedding, self.head = table.float(), lambda hidden: hidden
         self.config = SimpleNamespace(vocabulary=len(table), layers=1, cell_shape=(2, 1, 2))
 
     def __call__(self, tokens, layout, pools, taps):
-        self.rows.append(len(tokens))
         pools[0].flatten(0, 1)[layout.cells] = 0  # Out of range, this raises.
         return self.embedding[tokens], [tokens[:, None].float() for _ in taps]
 
@@ -43,13 +42,13 @@ class ScriptedDrafter:
     taps, calibration, pools = (0,), None, torch.zeros(1, 1)
 
     def __init__(self, script, depth=DRAFTS):
-        self.script, self.depth, self.calls = script, depth, 0
+        self.script, self.depth = script, depth
 
     def observe(self, taps, positions, cells, idle=False):
         pass
 
     def propose(self, state, batch):
-        self.calls, nodes = self.calls + 1, self.depth + 1
+        nodes = self.depth + 1
         histories = [state.tokens[slot, : length + 1].tolist() for slot, length in zip(batch.slots, batch.lengths)]
         tokens = torch.tensor(
             [[history[-1], *self.script(history)][:nodes] for history in histories], dtype=torch.int32
