@@ -97,7 +97,7 @@ def injections(module: BlockGraph, device: torch.device) -> float:
     config, like = module.config, module.bias
     x, anchor = like.new_ones(1, config.block, config.decoder.hidden), like.new_ones(1, 2 * config.rank)
     weights = [
-        (module.reads[at], module.mix, module.bias, module.writes[at], module.layers.first_norm) for at in module.reads
+        (port.read, module.mix, module.bias, port.write, module.layers.first_norm) for port in module.ports.values()
     ]
     evict = torch.empty(1 << 25, device=device)  # In a round, the layers between them push these weights out of L2.
     return time_stage(

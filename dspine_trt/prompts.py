@@ -1,13 +1,21 @@
 """Prompts to check and measure with: a few built in, or a user's file."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from dspine_runtime.errors import check_integer
 from dspine_runtime.text.template import Message
 
+from .records import read_records
+
 Conversation = list[Message]
+
+_SPEAKERS = {
+    **dict.fromkeys(("human", "user"), "user"),
+    **dict.fromkeys(("gpt", "assistant", "chatgpt", "bard", "bing", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "observation"), "tool"),
+    "system": "system",
+}
 
 
 def _asked(text: str) -> Conversation:
@@ -33,33 +41,37 @@ def choose_prompts(file: str | None, limit: int | None) -> list[Conversation]:
 
 
 def read_prompts(path: Path) -> list[Conversation]:
-    """Each line is a prompt. If the first is a JSON object, each is one, with `turns`, `messages` or `prompt`."""
-    try:
-        lines = path.expanduser().read_text(encoding="utf-8-sig").split("\n")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text ({error.reason} at byte {error.start}); save it as UTF-8") from None
-    numbered = [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
-    if not numbered:
-        raise ValueError(f"{path} holds no prompts")
-    if any("\0" in line for _, line in numbered):
-        raise ValueError(f"{path} is not UTF-8 text (it holds NUL bytes); save it as UTF-8")
-    if path.suffix.lower() not in (".jsonl", ".json") and not numbered[0][1].startswith("{"):
-        return [_asked(line) for _, line in numbered]
-    return [_parse(line, f"{path}, line {number}") for number, line in numbered]
+    return [parse_prompt(record, where) for where, record in read_records(path)]
 
 
-def _parse(line: str, where: str) -> Conversation:
-    try:
-        row: Any = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{where}: each line must be one JSON object ({error.msg} at column {error.colno})") from None
-    match row:
-        case {"messages": [{"role": str()}, *_] as messages}:
-            while len(messages) > 1 and isinstance(messages[-1], dict) and messages[-1].get("role") == "assistant":
+def parse_prompt(record: Any, where: str) -> Conversation:
+    match record:
+        case {"turns": [str(text), *_]} | {"prompt": str(text)} if text.strip() and "messages" not in record:
+            return _asked(text)
+        case {"messages": _} | {"conversations": _}:
+            messages = parse_conversation(record, where)
+            while len(messages) > 1 and messages[-1]["role"] == "assistant":
                 messages.pop()  # The answer is the model's to give.
             return messages
-        case {"turns": [str(text), *_]} | {"prompt": str(text)} if text.strip():
-            return _asked(text)
     raise ValueError(
         f"{where}: expected turns (a list of text), messages (a list of roles and contents) or prompt (text)"
     )
+
+
+def parse_conversation(record: Any, where: str) -> Conversation:
+    """OpenAI's `messages`, or ShareGPT's `conversations`."""
+    match record:
+        case {"messages": [_, *_] as turns} | {"conversations": [_, *_] as turns}:
+            return [_message(turn, f"{where}: turn {number}") for number, turn in enumerate(turns, 1)]
+    raise ValueError(f"{where}: expected messages or conversations, a list with at least one turn")
+
+
+def _message(turn: Any, where: str) -> Message:
+    match turn:
+        case {"role": str()}:
+            return turn
+        case {"from": str(speaker), "value": content} if speaker.lower() in _SPEAKERS:
+            return {"role": _SPEAKERS[speaker.lower()], "content": content}
+        case {"from": speaker, "value": _}:
+            raise ValueError(f"{where} is from {speaker!r:.40}, which is none of {', '.join(_SPEAKERS)}")
+    raise ValueError(f"{where} must have role and content, or from and value")

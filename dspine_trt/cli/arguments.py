@@ -65,6 +65,30 @@ BUILD: Options = {
     **LIMITS,
 }
 
+TRAIN_DATA: Options = {
+    "own_share": (float, "the part of the corpus that comes from your files, while they last (default: 0.5)"),
+    "corpus": (str, "a folder in which to keep the corpus, for other runs to use too"),
+    "max_tokens": (int, "in each answer that the target writes (default: 192 on a CPU, 2048 on a GPU)"),
+    "max_seq_len": (int, "tokens in a conversation (default: 1024 on a CPU, 4096 on a GPU)"),
+    "temperature": (float, "of the target's answers (default: 0)"),
+    "thinking": (bool, "the template's enable_thinking (default: both ways)"),
+}
+TRAIN_BUDGET: Options = {
+    "time": (str, "fit the corpus and the training into this long, such as 90s, 30m or 1h30m"),
+    "tokens": (int, "answer tokens in the corpus (default: by the time, or else by the drafter's size)"),
+    "steps": (int, "training steps (default: by the time, or else by the corpus)"),
+}
+TRAIN_DRAFTER: Options = {
+    "init": (str, "a drafter to adapt, as a folder or a hub id"),
+    "layers": (int, "(default: 3, or 5 for a large target on a GPU)"),
+    "block": (int, "rows in a block, one more than its drafts (default: 12, or 16 for a large target on a GPU)"),
+    "injection": (bool, "train the injections and the refinement (default: on)"),
+    "learning_rate": (float, "its peak (default: by the drafter's size)"),
+    "seed": (int, "(default: 0)"),
+    "device": ENGINE["device"],
+    "compile": (bool, "compile the training step (default: on for a long run, if there is a compiler)"),
+}
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -138,6 +162,18 @@ def dspine_parser() -> argparse.ArgumentParser:
     _add(bench, "model", MODEL | BENCH_ENGINE)
     _add(bench, "sampling", SAMPLER)
     bench.set_defaults(seed=0)
+
+    train = command("train", "make a drafter for a model; run it again to resume")
+    train.add_argument("--target", default=TARGET, help=f"the model's folder or hub id (default: {TARGET})")
+    train.add_argument("--output", metavar="DIR", required=True, help="the drafter's folder")
+    data = _add(train, "data (none is needed)", TRAIN_DATA)
+    for flag, summary in (
+        ("--prompts", "prompts for the target to answer: one on each line, or JSON"),
+        ("--conversations", "whole conversations: OpenAI messages or ShareGPT"),
+    ):
+        data.add_argument(flag, metavar="FILE", nargs="+", action="extend", default=[], help=summary)
+    _add(train, "budget", TRAIN_BUDGET)
+    _add(train, "drafter", TRAIN_DRAFTER)
 
     doctor = command("doctor", "say what is installed, which backend will run, and how to get what is missing")
     _add(doctor, "model", MODEL)

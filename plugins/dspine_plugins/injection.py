@@ -21,6 +21,20 @@ def message(gate: Tensor, sent: Tensor, bias: Tensor) -> Tensor:
     return torch.sigmoid(gate.float() + sender_gate + bias.float()) * value
 
 
+def address(stream: Tensor, read: Tensor, mix: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Read each row's code. Returns its gate term as a receiver, and the pair that it sends."""
+    code = F.linear((stream / (magnitude(stream) + eps)).to(stream.dtype), read).float()
+    code = code * (len(read) ** 0.5 / (code.norm(dim=-1, keepdim=True) + eps))
+    gate, sent = F.linear(code.to(stream.dtype), mix).split_with_sizes((len(mix) // 3, len(mix) // 3 * 2), -1)
+    return gate, sent
+
+
+def deliver(stream: Tensor, gate: Tensor, sent: Tensor, bias: Tensor, write: Tensor) -> Tensor:
+    """The stream after each row but the first has been written what its predecessor `sent`."""
+    passed = F.pad(message(gate[:, 1:], sent, bias), (0, 0, 1, 0))
+    return (stream + magnitude(stream) * F.linear(passed.to(stream.dtype), write)).to(stream.dtype)
+
+
 @operator(
     shapes=lambda x, residual, anchor, read, mix, bias, *_, **__: [x, x, x, (x[0], x[1], bias[0])],
     dtypes=(None,) * 4,
@@ -51,10 +65,6 @@ def gated_injection(
     Returns the normed stream, the stream, and for the Transition Cache the stream before the write and the gate term.
     """
     before = x + residual
-    scale = magnitude(before)
-    code = F.linear((before / (scale + eps)).to(x.dtype), read).float()
-    code = code * (len(read) ** 0.5 / (code.norm(dim=-1, keepdim=True) + eps))
-    gate, sent = F.linear(code.to(x.dtype), mix).split_with_sizes((len(bias), 2 * len(bias)), -1)
-    passed = message(gate[:, 1:], torch.cat((anchor[:, None], sent[:, 1:-1]), 1), bias)
-    stream = (before + scale * F.linear(F.pad(passed, (0, 0, 1, 0)).to(x.dtype), write)).to(x.dtype)
+    gate, sent = address(before, read, mix, eps)
+    stream = deliver(before, gate, torch.cat((anchor[:, None], sent[:, 1:-1]), 1), bias, write)
     return rms_norm.reference(stream, norm, eps=norm_eps), stream, before, gate.contiguous()

@@ -50,6 +50,7 @@ class Operator(Generic[P, R]):
 
     Called eagerly, it runs its kernel on a GPU and its reference elsewhere. Traced, it is one `torch.ops.dspine`
     node. Exported, it is a plugin node if it has a plugin name, and otherwise its reference, for TensorRT to fuse.
+    Where a gradient is wanted, it is always its reference.
 
     The module `dspine_plugins.kernels.<kernel>` gives `launch(inputs, outputs, workspace, **attributes)`, which never
     allocates, autotunes or waits, and may give `scratch(inputs, **attributes)`, the (elements, dtype) of each
@@ -81,6 +82,8 @@ class Operator(Generic[P, R]):
 
     def __call__(self, *inputs: P.args, **attributes: P.kwargs) -> R:
         first: Any = inputs[0]
+        if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in inputs):
+            return self.reference(*inputs, **attributes)
         if not is_traced(first):
             return self._run(*inputs, **attributes)
         if torch.compiler.is_exporting() and not self.plugin:

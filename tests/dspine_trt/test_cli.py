@@ -147,7 +147,7 @@ def test_prompt_files_as_people_save_them(tmp_path, content):
 @pytest.mark.parametrize(
     ("content", "named"),
     [
-        (b"\n", "no prompts"),
+        (b"\n", "line 1: the file is empty"),
         (b"caf\xe9", "UTF-8"),
         ("a".encode("utf-16-le"), "UTF-8"),
         (b'{"prompt": "a"}\n{"promt": "b"}', "line 2"),

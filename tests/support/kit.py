@@ -98,3 +98,32 @@ def with_thinking(folder):
     template = (TARGET / "chat_template.jinja").read_text() + closing
     (edited(TARGET, folder) / "chat_template.jinja").write_text(template)
     return folder
+
+
+def as_specforge(folder, edit=lambda tensors: None):
+    """The drafter, with the names and the config that SpecForge saves."""
+
+    def config(values):
+        options = values["dflash_config"]
+        bridge, top_k = (
+            options["selected_prefix_code_bridge"],
+            options["selected_prefix_last_write_refine"]["head_topk"],
+        )
+        values["dspine_config"] = {"transfer_rank": bridge["code_size"], "message_size": bridge["rank"], "top_k": top_k}
+        values["dflash_config"] = {name: options[name] for name in ("target_layer_ids", "mask_token_id")}
+        values["architectures"] = ["DSpineDraftModel"]
+
+    def weights(tensors):
+        official = [name for name in tensors if name.startswith("selected_prefix") or name.endswith("_version")]
+        old = {name.removeprefix("selected_prefix_bridge."): tensors.pop(name) for name in official}
+        reads = [*old["early_read_weights"], old["read_weight"]]
+        for layer, (read, write) in enumerate(zip(reads, old["feature_write_weights"], strict=True)):
+            tensors[f"injection.readouts.{layer}.weight"] = read.clone()
+            tensors[f"injection.writes.{layer}.weight"] = write.clone()
+        for new, name in (("message", "prev"), ("receiver_gate", "gate"), ("predecessor_gate", "predecessor_gate")):
+            tensors[f"injection.{new}.weight"] = old[f"{name}.weight"]
+        tensors |= {"injection.bias": old["gate.bias"], "transfer_codes": old["codebook"]}
+        tensors["transfer_ready"] = torch.tensor(True)
+        edit(tensors)
+
+    return edited(DRAFTER, folder, config, weights)

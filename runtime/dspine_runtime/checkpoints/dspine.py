@@ -1,6 +1,7 @@
 """DSpine drafters in the official format."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ..errors import CheckpointError, check_choice
 from .decoder import DecoderConfig, read_decoder
@@ -12,6 +13,7 @@ BRIDGE = "selected_prefix_bridge."
 MAX_BLOCK = 16
 _REQUIRED_VERSIONS = (f"{BRIDGE}independent_write_version", f"{BRIDGE}terminal_disabled_version")
 _OPTIONAL_VERSIONS = ("draft_block_causal_version", "last_write_refine_version")
+VERSIONS = _REQUIRED_VERSIONS + _OPTIONAL_VERSIONS
 _OTHER_FAMILIES = (
     "conv_kernel_size",
     "conv_group_size",
@@ -124,11 +126,30 @@ class DSpineCheckpoint:
     def check_weights(self) -> None:
         files = self.files
         files.check(self.config.tensor_shapes(), dict.fromkeys(_OPTIONAL_VERSIONS, ()))
-        for name in _REQUIRED_VERSIONS + _OPTIONAL_VERSIONS:
+        for name in VERSIONS:
             if name in files and files.tensor(name) != 1:
                 raise CheckpointError(f"{files.folder}: {name} is {files.tensor(name).item()}, but must be 1")
         if files.tensor(f"{BRIDGE}out.weight").any():
             raise CheckpointError(f"{files.folder}: {BRIDGE}out.weight must be zero")
+
+
+def official_options(layers: int, code: int, rank: int, candidates: int) -> dict[str, Any]:
+    """The part of `dflash_config` that says a drafter is DSpine, with an injection after every layer."""
+    return {
+        "draft_block_causal": True,
+        "selected_prefix_code_bridge": {"code_size": code, "rank": rank, "eps": 1e-6},
+        "selected_prefix_feature_layers": [*range(1, layers + 1)],
+        "selected_prefix_feature_writes": True,
+        "selected_prefix_feature_write_mode": "independent",
+        "selected_prefix_terminal": False,
+        "selected_prefix_decode_mode": "serial",
+        "selected_prefix_last_write_refine": {
+            "kind": "exact_sender",
+            "version": 1,
+            "head_topk": candidates,
+            "weight": 1.0,
+        },
+    }
 
 
 def choose_precision(name: str, config: DSpineConfig, *, exact: bool) -> str:

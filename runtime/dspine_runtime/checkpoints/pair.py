@@ -7,6 +7,7 @@ from pathlib import Path
 from ..bundle import DRAFT, TARGET, Bundle, is_bundle
 from .dspine import DSpineCheckpoint
 from .files import ModelFiles, Source
+from .specforge import SpecForgeFiles, is_specforge
 from .target import TargetCheckpoint
 
 
@@ -44,4 +45,5 @@ class Checkpoints:
 
 
 def _drafter(source: Source, target: TargetCheckpoint) -> DSpineCheckpoint:
-    return DSpineCheckpoint(ModelFiles(source, prefix="model."), target.config)
+    files = ModelFiles(source, prefix="model.")
+    return DSpineCheckpoint(SpecForgeFiles(source, prefix="model.") if is_specforge(files) else files, target.config)

@@ -1,5 +1,6 @@
 """The DSpine drafter as two pure graphs, `context` and `block`, and the vocabulary tables that `block` reads."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,8 +15,17 @@ from dspine_plugins.transition import top_k, transition_cache
 
 from ..checkpoints.dspine import BRIDGE, DSpineConfig
 from ..checkpoints.files import Reader
-from .layers import Layers
+from .layers import Attention, Layers
 from .linear import Linear, Matrix, as_matrix, frozen, linear, pack
+
+
+def as_senders(codes: Tensor, mix: Tensor) -> Tensor:
+    """What tokens with these rows of the codebook send."""
+    return F.linear(codes * codes.shape[-1] ** 0.5, mix[len(mix) // 3 :])
+
+
+def _read_mix(read: Reader) -> Tensor:
+    return torch.cat([read(f"{BRIDGE}{name}.weight") for name in ("gate", "predecessor_gate", "prev")])
 
 
 class Tables(NamedTuple):
@@ -29,8 +39,7 @@ class Tables(NamedTuple):
     @classmethod
     def build(cls, config: DSpineConfig, read: Reader, head: Tensor, fast_head: Matrix) -> "Tables":
         """`fast_head` is the target's own form of `head`, which a drafter at full precision shares."""
-        sending = torch.cat([read(f"{BRIDGE}{name}.weight") for name in ("predecessor_gate", "prev")])
-        senders = F.linear(read(f"{BRIDGE}codebook") * config.code**0.5, sending)
+        senders = as_senders(read(f"{BRIDGE}codebook"), _read_mix(read))
         receivers = head @ (read("norm.weight")[:, None] * read(f"{BRIDGE}feature_write_weights")[-1])
         narrow = config.decoder.narrow
         return cls(head, senders, receivers, pack(as_matrix(head, narrow), narrow, head.dtype) if narrow else fast_head)
@@ -62,6 +71,14 @@ class ContextGraph(nn.Module):
         return kv.view(-1, 2, layers, kv_heads, dim)
 
 
+class _Port(nn.Module):
+    """How one layer's stream is read from and written to."""
+
+    def __init__(self, read: Tensor, write: Tensor) -> None:
+        super().__init__()
+        self.read, self.write = frozen(read.clone()), frozen(write.clone())
+
+
 class BlockGraph(nn.Module):
     """One block of rows for each request, to its candidates and their Transition Cache."""
 
@@ -69,11 +86,10 @@ class BlockGraph(nn.Module):
         super().__init__()
         self.config = config
         self.layers = Layers(config.decoder, read, "")
-        reads = [*read(f"{BRIDGE}early_read_weights"), read(f"{BRIDGE}read_weight")]
+        reads = torch.cat((read(f"{BRIDGE}early_read_weights"), read(f"{BRIDGE}read_weight")[None]))
         writes = read(f"{BRIDGE}feature_write_weights")
-        self.reads = nn.ParameterDict({str(index): frozen(reads[index].clone()) for index in config.writes})
-        self.writes = nn.ParameterDict({str(index): frozen(writes[index].clone()) for index in config.writes})
-        self.mix = frozen(torch.cat([read(f"{BRIDGE}{name}.weight") for name in ("gate", "predecessor_gate", "prev")]))
+        self.ports = nn.ModuleDict({str(index): _Port(reads[index], writes[index]) for index in sorted(config.writes)})
+        self.mix = frozen(_read_mix(read))
         self.bias = frozen(read(f"{BRIDGE}gate.bias"))
         self.project = Linear([writes[-1].T.contiguous()])
         self.gram = frozen((writes[-1].T.float() @ writes[-1].float()).to(writes.dtype))
@@ -110,7 +126,13 @@ class BlockGraph(nn.Module):
         return candidates, transitions
 
     def first_pass(
-        self, embeddings: Tensor, rotation: Tensor, anchor: Tensor, layout: Layout, pools: tuple[Tensor, ...]
+        self,
+        embeddings: Tensor,
+        rotation: Tensor,
+        anchor: Tensor,
+        layout: Attention,
+        pools: Sequence[Tensor],
+        inject: Callable[..., tuple[Tensor, Tensor, Tensor, Tensor]] = gated_injection,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The final normed stream, and the last injection's stream before its write and its gate term."""
         norm_eps, shape = self.config.decoder.eps, embeddings.shape
@@ -119,10 +141,9 @@ class BlockGraph(nn.Module):
             x, stream = layer(x.flatten(0, 1), stream.flatten(0, 1), rotation.flatten(0, 1), layout, pool)
             x, stream = x.view(shape), stream.view(shape)
             if index in self.config.writes:
-                weights = self.reads[str(index)], self.mix, self.bias, self.writes[str(index)], layer.next_norm
-                x, stream, before, gate = gated_injection(
-                    x, stream, anchor, *weights, eps=self.config.eps, norm_eps=norm_eps
-                )
+                port = self.ports[str(index)]
+                weights = port.read, self.mix, self.bias, port.write, layer.next_norm
+                x, stream, before, gate = inject(x, stream, anchor, *weights, eps=self.config.eps, norm_eps=norm_eps)
             else:
                 x, stream = add_norm(x, layer.next_norm, stream, eps=norm_eps)
         return x, before, gate

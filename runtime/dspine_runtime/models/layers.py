@@ -1,12 +1,11 @@
 """The decoder layer and rotary embedding that the target and the drafter share."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from dspine_plugins.attention import Layout
 from dspine_plugins.pointwise import add_norm, swiglu
 from dspine_plugins.rope import norm_rope, norm_rope_store
 
@@ -14,6 +13,15 @@ from ..checkpoints.decoder import DecoderConfig
 from ..checkpoints.files import Reader
 from ..checkpoints.rope import Rope
 from .linear import Linear, as_matrix, frozen
+
+
+class Attention(Protocol):
+    """What each row sees: a `Layout` when serving, and many blocks over one context when training."""
+
+    @property
+    def cells(self) -> Tensor | None: ...
+
+    def attend(self, qkv: Tensor, pool: Tensor, window: int) -> Tensor: ...
 
 
 class Rotary(nn.Module):
@@ -55,7 +63,7 @@ class DecoderLayer(nn.Module):
         self.next_norm = frozen(read(f"{prefix}{following}.weight"))
 
     def forward(
-        self, x: Tensor, stream: Tensor, rotation: Tensor, layout: Layout, pool: Tensor
+        self, x: Tensor, stream: Tensor, rotation: Tensor, layout: Attention, pool: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Maps the normed stream and the stream, both [rows, hidden], to the MLP's output and the stream before it."""
         heads, dim, eps = self.config.heads, self.config.head_dim, self.config.eps

@@ -12,8 +12,11 @@ Matrix = Sequence[Tensor]
 """A dense weight alone, or the words and scales of a narrow one."""
 
 
-def frozen(tensor: Tensor) -> nn.Parameter:
-    return tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, requires_grad=False)
+def frozen(tensor: Tensor) -> Tensor:
+    """A module's weight. One that is being trained stays as it is, joined to the tensors that it was made from."""
+    if isinstance(tensor, nn.Parameter) or tensor.requires_grad:
+        return tensor
+    return nn.Parameter(tensor, requires_grad=False)
 
 
 def as_matrix(weight: Tensor, narrow: Narrow | None) -> Matrix:

@@ -27,6 +27,10 @@ class Tokenizer:
     def __len__(self) -> int:
         return self._size
 
+    @property
+    def has_template(self) -> bool:
+        return (self._folder / "chat_template.jinja").exists() or "chat_template" in self._settings
+
     def encode(self, text: str, limit: int) -> list[int]:
         """A raw prompt, in which control tokens may be spelled out. Text that must exceed `limit` is not tokenized."""
         self._check(text, limit)

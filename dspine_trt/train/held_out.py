@@ -1,0 +1,64 @@
+"""Acceptance length on conversations that training never sees, through the pass that serves."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dspine_runtime.checkpoints.dspine import DSpineConfig
+from dspine_runtime.checkpoints.files import Reader
+from dspine_runtime.drafting import Backend, BlockPass
+from dspine_runtime.limits import PAGE_SIZE, Limits
+from dspine_runtime.models.dspine import BlockGraph, ContextGraph, Tables
+from dspine_runtime.models.linear import pack, pack_weights
+from dspine_runtime.state import Batch, upload
+
+from .examples import Example
+
+
+@torch.inference_mode()
+def replay(
+    config: DSpineConfig, read: Reader, embedding: Tensor, head: Tensor, examples: list[Example], taps: Iterable[Tensor]
+) -> list[int]:
+    """The tokens that each round of chain speculation would emit, were the target to give these answers again.
+
+    `taps` gives [tokens, taps, hidden] for each example. For greedy answers, this is what the runtime would count.
+    """
+    device, width = embedding.device, -(-max(len(example.tokens) for example in examples) // PAGE_SIZE)
+    graphs = ContextGraph(config, read), BlockGraph(config, read)
+    pack_weights(graphs[1], embedding.dtype)
+    tables = Tables.build(config, read, head, pack((head,), None, head.dtype))
+    span = width * PAGE_SIZE
+    drafter = BlockPass(config, Backend("torch", *graphs), embedding, tables, Limits(1, span, 1, len(examples) * span))
+    for index, rows in enumerate(taps):
+        positions = torch.arange(len(rows), dtype=torch.int32, device=device)
+        drafter.observe(rows.flatten(1).to(embedding), positions, positions + index * span)
+
+    anchors = {index: _next_anchor(example, 0) for index, example in enumerate(examples)}
+    emitted = []
+    while live := {index: at for index, at in anchors.items() if at is not None}:
+        pages = np.array([*live])[:, None] * width + np.arange(width)
+        request = [*live], [*live.values()], [examples[index].tokens[at] for index, at in live.items()], pages
+        candidates, transitions = drafter.draft(Batch(*(upload(column, device) for column in request)))
+        for (index, at), tokens, choices in zip(live.items(), candidates.tolist(), transitions.argmax(-1).tolist()):
+            emitted.append(_walk(examples[index], at, tokens, choices))
+            anchors[index] = _next_anchor(examples[index], at + emitted[-1])
+    return emitted
+
+
+def _next_anchor(example: Example, start: int) -> int | None:
+    """The first answer token from `start` on that another follows."""
+    found = np.flatnonzero(example.answer[start:-1] & example.answer[start + 1 :])
+    return start + int(found[0]) if len(found) else None
+
+
+def _walk(example: Example, anchor: int, candidates: list[list[int]], choices: list[list[int]]) -> int:
+    """The drafts that match and one token more, or fewer if the answer ends first."""
+    lane, count = 0, 1
+    for tokens, best in zip(candidates, choices):
+        lane, at = best[lane], anchor + count
+        if tokens[lane] != example.tokens[at] or not example.answer[at + 1 : at + 2].any():
+            break
+        count += 1
+    return count

@@ -1,0 +1,56 @@
+"""Muon for the backbone's matrices, and AdamW for the bridge and the norms."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dspine_runtime.checkpoints.dspine import BRIDGE
+
+_VECTOR_RATE = 2  # Norm weights are near 1, and so far larger than a matrix's entries.
+
+
+class Optimizer:
+    def __init__(self, tensors: Mapping[str, Tensor], peak_rate: float) -> None:
+        self._tensors = tensors
+        vectors = [tensor for tensor in tensors.values() if tensor.ndim == 1]
+        bridge, backbone = (
+            [tensor for name, tensor in tensors.items() if tensor.ndim > 1 and name.startswith(BRIDGE) == in_bridge]
+            for in_bridge in (True, False)
+        )
+        groups: list[dict[str, Any]] = [{"params": bridge}, {"params": vectors, "lr": _VECTOR_RATE * peak_rate}]
+        self._parts = (
+            torch.optim.Muon(backbone, peak_rate, 0.05, momentum=0.85, ns_steps=3, adjust_lr_fn="match_rms_adamw"),
+            torch.optim.AdamW(groups, peak_rate, betas=(0.9, 0.98), weight_decay=0, fused=True),
+        )
+        self._peaks = [(group, group["lr"]) for part in self._parts for group in part.param_groups]
+
+    def gradients(self) -> list[Tensor]:
+        return [tensor.grad for tensor in self._tensors.values() if tensor.grad is not None]
+
+    def step(self, rate: float) -> bool:
+        """`rate` is a share of the peak. A gradient that is not finite changes nothing, and gives False."""
+        finite = bool(torch.nn.utils.clip_grad_norm_(self._tensors.values(), 1.0).isfinite())
+        for group, peak in self._peaks:
+            group["lr"] = rate * peak
+        for part in self._parts:
+            if finite:
+                part.step()
+            part.zero_grad()
+        return finite
+
+    def state(self) -> dict[str, Tensor]:
+        """Each is named after its weight, a slash, and what it is."""
+        return {
+            f"{name}/{kind}": value
+            for name, tensor in self._tensors.items()
+            for part in self._parts
+            for kind, value in part.state.get(tensor, {}).items()
+        }
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        owners = {tensor: part for part in self._parts for group in part.param_groups for tensor in group["params"]}
+        for key, value in state.items():
+            name, kind = key.split("/")
+            owners[self._tensors[name]].state[self._tensors[name]][kind] = value

@@ -1,0 +1,108 @@
+"""The output folder. Beside the drafter, `training/` has the run's record, and until it ends, what resuming needs."""
+
+import contextlib
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from dspine_runtime.checkpoints.settings import Settings
+
+from .ranks import Ranks
+from .storage import clear_partials, locked, write_json, write_tensors, write_text
+
+FORMAT = 1
+
+
+class Saved(NamedTuple):
+    tensors: dict[str, Tensor]
+    notes: dict[str, Any]
+
+
+class Run:
+    def __init__(self, output: Path, corpus: Path | None) -> None:
+        self.output, self._folder = output, output / "training"
+        self.corpus, self._owns_corpus = corpus or self._folder / "corpus", corpus is None
+        self._record, self._checkpoint = self._folder / "run.json", self._folder / "checkpoint.safetensors"
+
+    def check(self, settings: Mapping[str, Any], corpus_settings: Mapping[str, Any]) -> None:
+        """Refuse folders that hold anything but this very run and its corpus. Writes nothing."""
+        _check_folder("output", self.output, self._record, {**settings, **corpus_settings})
+        _check_folder("corpus", self.corpus, self.corpus / "corpus.json", corpus_settings)
+
+    @contextlib.contextmanager
+    def held(self, ranks: Ranks, settings: Mapping[str, Any], corpus_settings: Mapping[str, Any]) -> Iterator[None]:
+        ranks.wait()
+        with locked(self._folder) if ranks.leads else contextlib.nullcontext():
+            if ranks.leads:
+                self.check(settings, corpus_settings)
+                records = (
+                    (self._record, {**settings, **corpus_settings}),
+                    (self.corpus / "corpus.json", corpus_settings),
+                )
+                for path, values in records:
+                    if not path.exists() and not self.recall("report"):
+                        path.parent.mkdir(parents=True, exist_ok=True)
+                        write_json(path, {"format": FORMAT, "settings": values})
+            ranks.wait()
+            if not self._record.exists():
+                raise ValueError(f"output {self.output} must be on a file system that all the machines share")
+            yield
+
+    def recall(self, name: str) -> Any:
+        return Settings.read(self._record, optional=True).values.get(name)
+
+    def remember(self, name: str, value: Any) -> None:
+        write_json(self._record, Settings.read(self._record).values | {name: value})
+
+    def save(self, saved: Saved) -> None:
+        write_tensors(self._checkpoint, saved.tensors, notes=saved.notes)
+
+    def load(self) -> Saved | None:
+        if not self._checkpoint.exists():
+            return None
+        try:
+            with safe_open(self._checkpoint, "pt") as file:
+                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+                return Saved(tensors, json.loads(file.metadata()["notes"]))
+        except SafetensorError as error:
+            raise ValueError(f"{self._checkpoint} is damaged ({error}); delete it to train from the start") from error
+
+    def finish(self, config: Mapping[str, Any], tensors: Mapping[str, Tensor], card: str, report: Any) -> None:
+        """Once `config.json` is there the drafter is whole, and once the report is, nothing is written again."""
+        write_tensors(self.output / "model.safetensors", tensors)
+        write_text(self.output / "README.md", card)
+        write_json(self.output / "config.json", config)
+        self.remember("report", report)
+
+    def tidy(self) -> None:
+        """A finished drafter's folder is fit to publish: it keeps nothing of the user's conversations."""
+        self._checkpoint.unlink(missing_ok=True)
+        clear_partials(self._folder)
+        if self._owns_corpus and self.corpus.exists():
+            for shard in self.corpus.glob("*.safetensors"):  # First, so that what a kill leaves is still a corpus.
+                shard.unlink()
+            shutil.rmtree(self.corpus)
+
+
+def _check_folder(role: str, folder: Path, record: Path, settings: Mapping[str, Any]) -> None:
+    if not record.exists():
+        others = (path for path in folder.rglob("*") if not path.is_dir() and not path.name.startswith("."))
+        if folder.is_file() or any(".git" not in path.parts for path in others):
+            raise ValueError(f"{role} {folder} holds other files; name a new or empty folder")
+        return
+    stored = Settings.read(record)
+    if (found := stored.get("format", int)) != FORMAT:
+        raise ValueError(f"{record} has format {found}, and this release reads {FORMAT}; upgrade dspine-trt")
+    for name, before in stored.get("settings", dict).items():
+        if settings.get(name) != before:
+            change = f"{name} was {_shown(before)}, and is now {_shown(settings.get(name))}"
+            raise ValueError(f"{role} {folder} was begun with other options ({change}); use those, or a new folder")
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else str(value)

@@ -1,0 +1,57 @@
+"""The target's hidden states for whole conversations: kept from when it wrote them, or computed again."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dspine_plugins.attention import Layout
+from dspine_runtime.calibration import Calibration
+from dspine_runtime.checkpoints.decoder import DecoderConfig
+from dspine_runtime.checkpoints.dspine import DSpineConfig
+from dspine_runtime.growth import Tree
+from dspine_runtime.limits import PAGE_SIZE, Limits
+from dspine_runtime.models.target import Target
+from dspine_runtime.state import Batch, SlotState, upload
+
+
+def state_layers(drafter: DSpineConfig, target: DecoderConfig) -> list[int]:
+    """The taps, and the last layer, from which the target's own distribution follows."""
+    return [*dict.fromkeys((*drafter.taps, target.layers - 1))]
+
+
+class Recorder:
+    """Takes a drafter's place in the round, and caches the taps themselves."""
+
+    depth = 0
+    calibration: Calibration | None = None
+
+    def __init__(self, target: Target, layers: Sequence[int], limits: Limits) -> None:
+        self.taps = layers
+        shape = 1, limits.pages + 1, limits.page_size, len(layers), target.config.hidden
+        self.pools = target.embedding.new_empty(shape, dtype=torch.bfloat16)
+
+    def observe(self, taps: Tensor, positions: Tensor, cells: Tensor, *, idle: bool = False) -> None:
+        self.pools.view(-1, taps.shape[1])[cells] = taps.bfloat16()
+
+    def propose(self, state: SlotState, batch: Batch) -> Tree:
+        return Tree.bare(batch.anchors)
+
+    def read(self, pages: Sequence[int], length: int) -> Tensor:
+        """[length, layers, hidden]. The target has not seen the last token, whose row is zero."""
+        seen = self.pools[0, pages].flatten(0, 1)[: length - 1]
+        return torch.cat((seen, torch.zeros_like(seen[:1])))
+
+
+@torch.no_grad()
+def compute_states(target: Target, tokens: np.ndarray, layers: Sequence[int]) -> Tensor:
+    """[tokens, layers, hidden], from one pass that uses no cache."""
+    device, steps = target.embedding.device, np.arange(len(tokens))
+    spans = np.stack((steps, np.full_like(steps, len(tokens))), 1)
+    put = partial(upload, device=device)
+    layout = Layout(put([[0]]), put([0]), put([[0, len(tokens)]]), put(steps), put(spans), prefill=True)
+    pool = target.embedding.new_zeros(1, PAGE_SIZE, *target.config.cell_shape)
+    _, taps = target(put(tokens), layout, [pool] * target.config.layers, layers)
+    return torch.stack(taps, 1)

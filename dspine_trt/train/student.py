@@ -1,0 +1,131 @@
+"""The runtime's drafter modules, run on many blocks of each conversation at once."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dspine_plugins.injection import address, deliver
+from dspine_plugins.pointwise import add_norm, rms_norm
+from dspine_runtime.checkpoints.dspine import BRIDGE, DSpineConfig
+from dspine_runtime.checkpoints.files import Reader
+from dspine_runtime.models.dspine import BlockGraph, ContextGraph, as_senders
+from dspine_runtime.models.layers import Rotary
+
+from .batches import Batch
+
+
+def teacher_layers(config: DSpineConfig) -> int:
+    """How many layers, from the first, the curriculum applies to: three of five."""
+    return min(round(0.6 * config.decoder.layers), config.decoder.layers - 1)
+
+
+@dataclass(frozen=True)
+class AnchoredBlocks:
+    """Each block sees its conversation up to its anchor, and itself causally."""
+
+    anchors: Tensor  # [conversations, anchors]
+    context_positions: Tensor  # [conversations, length]
+    row_positions: Tensor  # [conversations, anchors, block]
+    cells: None = None
+
+    def attend(self, qkv: Tensor, pool: Tensor, window: int) -> Tensor:
+        """`pool` is [conversations, length, 2, kv heads, dim]. The context's and the block's scores share a softmax."""
+        (count, anchors, block), (_, length, _, kv_heads, dim) = self.row_positions.shape, pool.shape
+        q, own_k, own_v = qkv.view(count, anchors, block, -1, dim).split(
+            (qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads), 3
+        )
+        q = (q * dim**-0.5).unflatten(3, (kv_heads, -1)).permute(0, 3, 1, 2, 4, 5).contiguous()
+        own_k, own_v = own_k.permute(0, 3, 1, 2, 4), own_v.permute(0, 3, 1, 2, 4)
+        k, v = pool.permute(2, 0, 3, 1, 4)
+        rows = q.shape[:-1]  # conversations, kv heads, anchors, block, group
+
+        step = torch.arange(block, device=q.device)
+        seen = (torch.arange(length, device=q.device) < self.anchors[..., None])[:, :, None]
+        seen_own = step <= step[:, None]
+        if window:
+            seen = seen & (self.context_positions[:, None, None] > self.row_positions[..., None] - window)
+            seen_own = seen_own & (step > step[:, None] - window)
+        far = (q.flatten(2, 4) @ k.mT).view(*rows, length).float().where(seen[:, None, :, :, None], -torch.inf)
+        near = (q.flatten(3, 4) @ own_k.mT).view(*rows, block).float().where(seen_own[:, None], -torch.inf)
+        top = torch.maximum(far.amax(-1, keepdim=True), near.amax(-1, keepdim=True)).detach()
+        far, near = (far - top).exp(), (near - top).exp()
+        mixed = (far.to(v.dtype).flatten(2, 4) @ v).view(q.shape) + (near.to(v.dtype).flatten(3, 4) @ own_v).view(
+            q.shape
+        )
+        mixed = mixed / (far.sum(-1, keepdim=True) + near.sum(-1, keepdim=True))
+        return mixed.to(v.dtype).permute(0, 2, 3, 1, 4, 5).reshape(len(qkv), -1, dim)
+
+
+class Drafts(NamedTuple):
+    """Each is [blocks, block - 1, ...]. Without injections there is only `first`."""
+
+    first: Tensor  # The head's input after the first pass.
+    refined: Tensor | None  # The same, with the last write redone for the true predecessor.
+    alignment: Tensor | None  # One minus the cosine between a layer's code and the true token's, summed over layers.
+
+
+class Student:
+    """Made anew for each step, from a reader whose tensors carry gradients back to the checkpoint's."""
+
+    def __init__(self, config: DSpineConfig, read: Reader, embedding: Tensor, rotary: Rotary, injects: bool) -> None:
+        self.config, self.embedding, self.rotary, self.injects = config, embedding, rotary, injects
+        self.context, self.block = ContextGraph(config, read), BlockGraph(config, read)
+        self.codebook = read(f"{BRIDGE}codebook")
+
+    def draft(self, batch: Batch, teacher_chance: Tensor) -> Drafts:
+        config, (count, length) = self.config, batch.positions.shape
+        taps = batch.states[:, :, : len(config.taps)].to(self.embedding.dtype).reshape(count * length, -1)
+        pools = self.context(taps, self.rotary(batch.positions.flatten())).unflatten(0, (count, length)).unbind(3)
+
+        tokens = batch.tokens.flatten(0, 1)
+        step = torch.arange(tokens.shape[1], device=tokens.device)
+        positions = batch.positions.gather(1, batch.anchors)[..., None] + step
+        embeddings = F.embedding(tokens.where(step == 0, config.mask_token), self.embedding)
+        codes = F.embedding(tokens, self.codebook)
+        truth = as_senders(codes[:, :-1], self.block.mix)
+        taught = (batch.coins.flatten() < teacher_chance)[:, None] | (step[:-1] == 0)
+        spine = _Spine(truth, taught, codes[:, 1:], teacher_layers(config))
+        layout = AnchoredBlocks(batch.anchors, batch.positions, positions)
+        rotation, inject = self.rotary(positions.flatten(0, 1)), spine.inject if self.injects else _pass_by
+        first, before, gate = self.block.first_pass(embeddings, rotation, truth[:, 0], layout, pools, inject)
+        if not self.injects:
+            return Drafts(first[:, 1:], None, None)
+
+        write, norm = spine.last_weights
+        refined = rms_norm(deliver(before, gate, truth, self.block.bias, write)[:, 1:], norm, eps=config.decoder.eps)
+        return Drafts(first[:, 1:], refined, torch.stack(spine.misalignments).sum(0))
+
+
+class _Spine:
+    """`gated_injection`, with the teacher curriculum, and a note of how near each layer's code is to the truth."""
+
+    def __init__(self, truth: Tensor, taught: Tensor, codes: Tensor, teacher_layers: int) -> None:
+        """`truth` is what each row's true predecessor sends. Where `taught`, early layers use it."""
+        self._truth, self._taught, self._codes, self._teacher_layers = truth, taught, codes, teacher_layers
+        self.misalignments: list[Tensor] = []
+
+    def inject(
+        self, x: Tensor, residual: Tensor, anchor: Tensor, *weights: Tensor, eps: float, norm_eps: float
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        read, mix, bias, write, norm = weights
+        before, self.last_weights = x + residual, (write, norm)
+        gate, sent = address(before, read, mix, eps)
+        if len(self.misalignments) < self._teacher_layers:
+            sent = self._truth.where(self._taught[..., None], sent[:, :-1])
+        else:
+            sent = torch.cat((anchor[:, None], sent[:, 1:-1]), 1)
+        stream = deliver(before, gate, sent, bias, write)
+        code = F.normalize(F.linear(stream, read)[:, 1:].float(), dim=-1)
+        self.misalignments.append(1 - (code * self._codes).sum(-1))
+        return rms_norm(stream, norm, eps=norm_eps), stream, before, gate
+
+
+def _pass_by(
+    x: Tensor, residual: Tensor, *weights: Tensor, eps: float, norm_eps: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """What `gated_injection` comes to while its write matrix is zero."""
+    x, stream = add_norm(x, weights[-1], residual, eps=norm_eps)
+    return x, stream, stream, stream

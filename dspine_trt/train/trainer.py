@@ -1,0 +1,114 @@
+"""One step of training, and the held-out measure."""
+
+import ctypes
+from collections.abc import Callable
+from statistics import fmean
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dspine_runtime.checkpoints.dspine import DSpineConfig
+from dspine_runtime.models.layers import Rotary
+from dspine_runtime.models.target import Target
+
+from .batches import Batches
+from .corpus import Corpus
+from .held_out import replay
+from .objective import Emphasis, Teacher, logit_spread, loss
+from .optimizer import Optimizer
+from .ranks import Ranks
+from .recipe import Recipe
+from .schedule import stage_at
+from .states import compute_states, state_layers
+from .student import Student
+from .weights import Weights, measure_taps
+
+_HELD_OUT, _SCALE_SAMPLE = 64, 64  # Conversations.
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+class Trainer:
+    def __init__(
+        self,
+        recipe: Recipe,
+        ranks: Ranks,
+        target: Target,
+        corpus: Corpus,
+        config: DSpineConfig,
+        saved: dict[str, Tensor],
+    ) -> None:
+        """`saved` is an earlier `state`, or empty."""
+        self._recipe, self._ranks, self._target, self._corpus, self._config = recipe, ranks, target, corpus, config
+        self._layers = state_layers(config, target.config)
+        members, self.held_out = corpus.split(_HELD_OUT)
+        counts, shape = corpus.count_tokens(target.config.vocabulary), recipe.batch_shape(corpus.answered.sum())
+        self._batches = Batches(corpus, members, self._states, counts, shape, recipe.options.seed)
+        self.steps = recipe.steps(self._batches.per_epoch / ranks.size)
+
+        # The target's tensors were made for inference, so autograd takes only copies of them.
+        self._embedding, self._rotary = target.embedding.clone(), Rotary(config.decoder.rope, ranks.device)
+        head = self._embedding if target.head_matrix is target.embedding else target.head_matrix.clone()
+        norm = [*target.layers][-1].next_norm.clone()
+        spread = logit_spread(head, torch.from_numpy(counts).to(ranks.device))
+        self._teacher = Teacher(head, norm, target.config.eps, self._layers.index(target.config.layers - 1), spread)
+
+        saved = {name: tensor.to(ranks.device) for name, tensor in saved.items()}
+        own = {name: tensor for name, tensor in saved.items() if "/" not in name}
+        self.weights = Weights(config, own) if saved else self._start(members)
+        ranks.copy_from_leader(self.weights.tensors.values())
+        self._optimizer = Optimizer(self.weights.trained, recipe.learning_rate)
+        self._optimizer.restore({name: tensor for name, tensor in saved.items() if name not in own})
+        self._compiled = recipe.compiles(self.steps)
+        self._loss: Callable[..., Tensor] = torch.compile(loss, dynamic=False) if self._compiled else loss
+        if not recipe.on_gpu:
+            _keep_freed_memory()
+
+    def step(self, first_batch: int, progress: float) -> bool:
+        """Each rank takes one batch. False if the gradient was not finite, and nothing has changed."""
+        options, ranks = self._recipe.options, self._ranks
+        stage = stage_at(progress, self._config.block, adapting=bool(options.init))
+        batch = self._batches.get(first_batch + ranks.rank, stage.block, ranks.device)
+        if self._compiled:
+            for tensor in (batch.states, batch.positions):
+                torch._dynamo.mark_dynamic(tensor, 1)
+        read = self.weights.reader(self._recipe.dtype)
+        student = Student(self._config, read, self._embedding, self._rotary, options.injection)
+        self._loss(student, self._teacher, batch, Emphasis.at(stage, ranks.device)).backward()
+        ranks.average(self._optimizer.gradients())
+        return self._optimizer.step(stage.rate)
+
+    def evaluate(self) -> float:
+        """Of the weights as they would be saved."""
+        stored, dtype = self.weights.official(), self._recipe.dtype
+        examples = [self._corpus.example(index) for index in self.held_out]
+        taps = (self._states(index)[:, : len(self._config.taps)] for index in self.held_out)
+        tables = self._embedding, self._teacher.head
+        return fmean(replay(self._config, lambda name: stored[name].to(dtype), *tables, examples, taps))
+
+    def state(self) -> dict[str, Tensor]:
+        return self.weights.tensors | self._optimizer.state()
+
+    def _start(self, members: np.ndarray) -> Weights:
+        def answer_taps(index: int) -> Tensor:
+            answer = np.flatnonzero(self._corpus.example(index).answer[:-1])
+            return self._states(index)[answer, : len(self._config.taps)]
+
+        sample = np.random.default_rng(0).permutation(members)[:_SCALE_SAMPLE]
+        scale, start = measure_taps(map(answer_taps, sample)), self._recipe.checkpoints.draft
+        if start:
+            return Weights.adopt(self._config, start.files.reader(self._ranks.device, torch.float32), scale)
+        return Weights.fresh(self._config, self._teacher.head, scale, self._recipe.options.seed)
+
+    def _states(self, index: int) -> Tensor:
+        kept = self._corpus.states(index, self._layers)
+        if kept is None:
+            return compute_states(self._target, self._corpus.example(index).tokens, self._layers)
+        return kept.to(self._ranks.device, self._recipe.dtype)
+
+
+def _keep_freed_memory() -> None:
+    """glibc gives large blocks back to the system, and each step would then fault its activations in again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

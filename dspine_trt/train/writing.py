@@ -1,0 +1,129 @@
+"""The target writes the corpus: prompts of its own, and answers to those and to the user's."""
+
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+
+import numpy as np
+
+from dspine_runtime.decoder import Decoder
+from dspine_runtime.engine import Engine
+from dspine_runtime.errors import GenerationError
+from dspine_runtime.limits import Limits
+from dspine_runtime.models.target import Target
+from dspine_runtime.params import SamplingParams
+from dspine_runtime.request import Request
+from dspine_runtime.shapes import RoundShapes
+
+from .corpus import Entry
+from .examples import Encoder, Example, OwnExamples
+from .openings import choose_opening
+from .states import Recorder, compute_states
+
+Job = tuple[int, Example | None]
+"""A number, and the user's example. With None, the target writes the prompt."""
+
+
+@dataclass(frozen=True)
+class Style:
+    """How the target is asked."""
+
+    max_tokens: int
+    temperature: float
+    thinking: bool | None  # None asks both ways.
+    seed: int
+
+
+def plan_jobs(own: OwnExamples, own_share: float, wanted: Callable[[int], bool]) -> Iterator[Job]:
+    """The user's examples are spread evenly while they last. Unless they are to be all, the jobs never end."""
+    for job in range(len(own)) if own_share == 1 else itertools.count():
+        index = math.ceil(job * own_share)
+        if wanted(job):
+            yield job, own[index] if index < min(len(own), (job + 1) * own_share) else None
+
+
+class Writer:
+    def __init__(self, target: Target, limits: Limits, encoder: Encoder, style: Style, layers: Sequence[int]) -> None:
+        """The states of `layers` come with each entry. Recording them as they pass needs a host that never trails."""
+        self._target, self._encoder, self._style, self._layers = target, encoder, style, layers
+        self._recorder = Recorder(target, layers, limits) if layers else None
+        self._engine = Engine(Decoder(target, self._recorder, limits), RoundShapes(1))
+        self._opening = cache(encoder.opening)
+        self._done: list[Entry] = []
+        self._error: str | None = None
+
+    def write(self, jobs: Iterator[Job], enough: Callable[[int], bool]) -> Iterator[Entry]:
+        """Stops once `enough`, which is told how many answer tokens are under way. Those are kept as they stand."""
+        size, exhausted = self._engine.limits.max_batch_size, False
+        while not exhausted or self._engine.busy:
+            requests = self._engine.requests()
+            if enough(sum(len(request.tokens) for request in requests if request.index)):
+                for request in requests:
+                    request.end("cancelled")
+                break
+            if (room := size - len(requests)) > size // 16:  # Prefill is cheaper for many at once.
+                taken = list(itertools.islice(jobs, room))
+                exhausted = len(taken) < room
+                for job in taken:
+                    self._start(*job)
+            self._engine.step()
+            if self._error:
+                raise GenerationError(self._error, [])
+            yield from self._collect()
+        yield from self._collect()
+
+    def _collect(self) -> list[Entry]:
+        done, self._done = self._done, []
+        return done
+
+    def _start(self, job: int, example: Example | None) -> None:
+        if example is None:
+            random = np.random.default_rng((self._style.seed, job))
+            words, thinks = choose_opening(random), None if random.integers(2) else False
+            params = SamplingParams(
+                temperature=1.0, top_p=0.97, max_tokens=self._style.max_tokens * 2 // 3 + 1, seed=self._seed(job)
+            )
+            self._submit(self._opening(words), params, 0, partial(self._ask, job, words, thinks))
+        elif example.answer.any():
+            states = compute_states(self._target, example.tokens, self._layers) if self._layers else None
+            self._done.append(Entry(job, example, states))
+        else:
+            self._answer(job, example.prompt)
+
+    def _ask(self, job: int, words: str, thinks: bool | None, written: Request) -> None:
+        text = (words + self._encoder.tokenizer.decode(written.tokens)).strip()
+        if text and written.progress.finish_reason != "cancelled":
+            thinking = thinks if self._style.thinking is None else self._style.thinking
+            prompt = self._encoder.prompt([{"role": "user", "content": text}], enable_thinking=thinking)
+            if len(prompt) < self._engine.limits.capacity:
+                self._answer(job, prompt)
+
+    def _answer(self, job: int, prompt: list[int]) -> None:
+        style = self._style
+        params = SamplingParams(temperature=style.temperature, max_tokens=style.max_tokens, seed=self._seed(job))
+        self._submit(prompt, params, 1, partial(self._keep, job))
+
+    def _keep(self, job: int, request: Request) -> None:
+        seat = next((seat for seat in self._engine.scheduler.seats if seat.request is request), None)
+        if seat and seat.prefilled == len(seat.known) and len(request.tokens) > 1:
+            states = self._recorder.read(seat.pages, request.length) if self._recorder else None
+            self._done.append(Entry(job, Example.of(request.prompt, request.tokens), states))
+
+    def _submit(self, prompt: list[int], params: SamplingParams, stage: int, then: Callable[[Request], None]) -> None:
+        """`stage` is 0 for a prompt and 1 for its answer. `then` runs while the request still holds its pages."""
+
+        def on_progress() -> None:
+            self._error = self._error or request.error
+            if request.finished:
+                then(request)
+
+        ends: Collection[int] = self._encoder.end_tokens
+        capacity = self._engine.limits.capacity
+        request = Request(prompt, params, index=stage, end_tokens=ends, capacity=capacity, decode=lambda tokens: "")
+        request.on_progress = on_progress
+        self._engine.add(request)
+
+    def _seed(self, job: int) -> int:
+        return self._style.seed << 32 | job

@@ -1,0 +1,219 @@
+"""`dspine train`, end to end."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from statistics import fmean
+
+import pytest
+from safetensors.torch import load_file
+
+from dspine_runtime.checkpoints.dspine import BRIDGE
+from dspine_trt import SamplingParams
+from dspine_trt.train import pipeline, schedule
+from dspine_trt.train.corpus import Corpus
+from dspine_trt.train.storage import locked
+from dspine_trt.train.trainer import Trainer
+from tests.support.kit import ANSWERS, CASES, DRAFTER, PROMPTS, ROOT, TARGET, as_specforge, edited, ids, open_kit
+
+FILES = ["README.md", "config.json", "model.safetensors", "training/.lock", "training/run.json"]
+
+
+def contents(folder):
+    return {
+        path.relative_to(folder).as_posix(): path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()
+    }
+
+
+def report(folder):
+    return json.loads((folder / "training/run.json").read_text())["report"]
+
+
+def served(folder, target=TARGET):
+    """The acceptance length on the kit's questions."""
+    with open_kit(target, folder, speculation="chain") as llm:
+        results = llm.generate(PROMPTS, SamplingParams(max_tokens=160))
+    assert [ids(result) for result in results] == ANSWERS
+    return fmean(count + 1 for result in results for count in result.speculation.accepted)
+
+
+def test_with_no_data_it_trains_a_drafter_that_the_runtime_accepts_from(train, tmp_path):
+    status, out, _ = train(tokens=20_000, steps=100)
+    curve = [length for _, _, length in report(tmp_path / "drafter")["curve"]]
+    assert status == 0 and curve[-1] > 2 > curve[0] - 1
+    assert f"{curve[-1]:.2f} tokens a round" in out and re.search(r"100 .* #{40}\n", out)
+    assert served(tmp_path / "drafter") > 2
+
+    written = contents(tmp_path / "drafter")
+    assert [*written] == FILES
+    assert str(tmp_path).encode() not in b"".join(written.values())
+    assert b"    dspine train --target target --output drafter --tokens 20000 --steps 100" in written["README.md"]
+    ours, theirs = (load_file(folder / "model.safetensors") for folder in (tmp_path / "drafter", DRAFTER))
+    assert {re.sub(r"\d+", "", name): x.dtype for name, x in ours.items()} == {
+        re.sub(r"\d+", "", name): x.dtype for name, x in theirs.items()
+    }
+
+
+def test_a_finished_run_is_never_written_again(train, tmp_path):
+    _, summary, _ = train()
+    before = contents(tmp_path / "drafter")
+    assert train()[:2] == (0, summary)
+    assert "steps was 4, and is now 5" in train(steps=5)[2]
+    assert contents(tmp_path / "drafter") == before
+
+
+def test_a_folder_with_other_files_is_left_alone(train, tmp_path):
+    before = contents(shutil.copytree(DRAFTER, tmp_path / "theirs"))
+    assert "output" in train(output="theirs")[2]
+    assert "corpus" in train("--corpus", tmp_path / "theirs")[2]
+    assert contents(tmp_path / "theirs") == before
+
+
+def test_two_runs_cannot_share_a_folder(train, tmp_path):
+    with locked(tmp_path / "drafter/training"):
+        assert "another dspine train is writing" in train()[2]
+
+
+def test_a_kill_at_any_write_is_resumed_to_the_same_drafter(train, tmp_path, monkeypatch):
+    """Each snapshot is the folder as a kill would leave it, with one file written and not yet in place."""
+    fsync, snapshots = os.fsync, []
+
+    def snapshot(descriptor):
+        snapshots.append(shutil.copytree(tmp_path / "drafter", tmp_path / f"killed{len(snapshots)}"))
+        fsync(descriptor)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", snapshot)
+        patch.setattr(pipeline, "_CHECKPOINT_SECONDS", 0)
+        patch.setattr(schedule, "_OVERHEAD", 1e9)
+        train()
+    assert sum((folder / "training/checkpoint.safetensors").exists() for folder in snapshots) >= 5
+    for folder in snapshots:
+        assert train(output=folder.name)[0] == 0
+        assert [*contents(folder)] == FILES
+        assert contents(folder)["model.safetensors"] == contents(tmp_path / "drafter")["model.safetensors"]
+
+
+def test_a_run_stored_in_format_1_resumes(train, tmp_path):
+    shutil.copytree(ROOT / "tests/data/run-format-1", tmp_path / "drafter")
+    assert train("--layers", 1, tokens=300)[0] == 0
+    assert report(tmp_path / "drafter")["curve"][0][0] == 1 and report(tmp_path / "drafter")["step"] == 4
+
+
+def test_a_kept_corpus_is_reused_and_added_to(train, tmp_path):
+    kept = "--corpus", tmp_path / "corpus"
+    train(*kept)
+    before = contents(tmp_path / "corpus")
+    assert train(*kept, "--no-injection", output="plain", tokens=1000)[0] == 0
+    assert contents(tmp_path / "corpus") == before
+    assert not load_file(tmp_path / "plain/model.safetensors")[f"{BRIDGE}feature_write_weights"].any()
+
+    train(*kept, output="more", tokens=3000)
+    corpus = Corpus(tmp_path / "corpus")
+    assert before.items() < contents(tmp_path / "corpus").items()
+    assert len(set(corpus.jobs)) == len(corpus) and 2950 < corpus.answered.sum() < 3050
+    assert "temperature was 0.0, and is now 1.0" in train(*kept, "--temperature", 1, output="warm")[2]
+
+
+def test_own_files_alone_make_the_corpus(train, tmp_path, questions):
+    turns = [{"role": "user", "content": CASES[4]["user"]}, {"role": "assistant", "content": "As logged."}]
+    (tmp_path / "log.jsonl").write_text(json.dumps({"messages": turns}))
+    files = "--prompts", questions, "--conversations", tmp_path / "log.jsonl"
+    assert train(*files, "--own-share", 1, "--corpus", tmp_path / "corpus")[0] == 0
+    corpus = Corpus(tmp_path / "corpus")
+    assert sorted(corpus.example(index).prompt for index in range(len(corpus))) == sorted([*PROMPTS[:3], PROMPTS[4]])
+    assert {len(ANSWERS[0]), len("As logged.") + 1} < set(corpus.answered)
+
+
+@pytest.mark.parametrize("start", [lambda folder: DRAFTER, as_specforge], ids=["official", "specforge"])
+def test_init_starts_from_the_drafter_given(train, tmp_path, start):
+    assert train("--init", start(tmp_path / "start"), "--learning-rate", 1e-9)[0] == 0
+    assert report(tmp_path / "drafter")["curve"][0][0] == 0
+    assert served(tmp_path / "drafter") == pytest.approx(served(DRAFTER), rel=0.03)
+
+
+def test_init_adapts_a_drafter_to_a_changed_target(train, tmp_path):
+    def swap(tensors):
+        for name in ("lm_head.weight", "model.embed_tokens.weight"):
+            tensors[name] = tensors[name].roll(8, 1)
+        for name, tensor in tensors.items():
+            if "layers" in name and not re.search("[qk]_norm", name):
+                tensors[name] = tensor.roll(8, 0 if re.search("o_proj|down_proj|norm", name) else 1)
+        tensors["model.norm.weight"] = tensors["model.norm.weight"].roll(8)
+
+    other = edited(TARGET, tmp_path / "other", weights=swap)  # The same answers, from other hidden states.
+    assert train("--target", other, "--init", DRAFTER, tokens=10_000, steps=40)[0] == 0
+    assert served(tmp_path / "drafter", other) > 1.3 * served(DRAFTER, other)
+
+
+def test_a_model_without_a_chat_template_continues_its_own_text(train, tmp_path):
+    (edited(TARGET, tmp_path / "base") / "chat_template.jinja").unlink()
+    assert train("--target", tmp_path / "base")[0] == 0
+    assert report(tmp_path / "drafter")["tokens"] > 1400
+
+
+def test_a_time_alone_is_a_budget(train, tmp_path):
+    assert train("--time", "2s", tokens=None, steps=None)[0] == 0
+    assert report(tmp_path / "drafter")["progress"] == 1
+
+
+def test_a_run_that_diverges_says_so_and_saves_no_drafter(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(Trainer, "_states", lambda self, index, real=Trainer._states: real(self, index) * float("nan"))
+    assert "training diverged at step 9" in train(steps=50)[2]
+    assert not (tmp_path / "drafter/config.json").exists()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        *(("--time", text) for text in ("30", "0s", "-1m", "soon")),
+        ("--block", 17),
+        ("--own-share", 0.5),
+        ("--max-seq-len", 1025),
+        ("--learning-rate", "nan"),
+        ("--layers", 2, "--init", DRAFTER),
+        ("--device", "tpu"),
+        ("--thinking",),
+    ],
+)
+def test_a_bad_option_is_named(train, tmp_path, arguments):
+    status, _, err = train(*arguments)
+    assert status and arguments[0][2:].replace("-", "_") in err.replace("-", "_")
+    assert not (tmp_path / "drafter").exists()
+
+
+def test_two_ranks_share_the_writing_and_train_as_one(tmp_path):
+    """Each rank saves its own last weights, which must not have drifted apart."""
+    (tmp_path / "rank.py").write_text(
+        "import os, sys\n"
+        "from safetensors.torch import save_file\n"
+        "from dspine_trt.cli import main\n"
+        "from dspine_trt.train.trainer import Trainer\n"
+        "step = Trainer.step\n"
+        "def recording(self, *arguments):\n"
+        "    result = step(self, *arguments)\n"
+        "    save_file({k: v.contiguous() for k, v in self.weights.official().items()}, os.environ['RANK'])\n"
+        "    return result\n"
+        "Trainer.step = recording\n"
+        "sys.exit(main())\n"
+    )
+    launch = "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
+    options = "--output", "drafter", "--corpus", "corpus", "--tokens=6000", "--steps=30", "--device=cpu"
+    paths = os.pathsep.join(str(ROOT / folder) for folder in (".", "plugins", "runtime", "build"))
+    done = subprocess.run(
+        [sys.executable, *launch, "--local-addr=127.0.0.1", "rank.py", "train", "--target", TARGET, *options],
+        cwd=tmp_path,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": paths},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Trained") == 1
+    assert (tmp_path / "0").read_bytes() == (tmp_path / "1").read_bytes()
+    assert report(tmp_path / "drafter")["batches"] == 60
+    assert {job % 2 for job in Corpus(tmp_path / "corpus").jobs} == {0, 1}
+    assert served(tmp_path / "drafter") > 1.2

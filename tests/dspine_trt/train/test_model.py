@@ -1,0 +1,131 @@
+"""What is trained must be what is served."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from dspine_runtime.checkpoints.dspine import BRIDGE
+from dspine_runtime.models.layers import Rotary
+from dspine_trt.train import batches as batching
+from dspine_trt.train.held_out import replay
+from dspine_trt.train.objective import Emphasis, Teacher, logit_spread, loss
+from dspine_trt.train.schedule import stage_at
+from dspine_trt.train.student import Student
+from dspine_trt.train.weights import Weights, whiten
+from tests.support.kit import ACCEPTED, ANSWERS, EXPECTED, PROMPTS
+
+CPU = torch.device("cpu")
+NEVER, ALWAYS = torch.tensor(0.0), torch.tensor(1.0)
+
+
+@pytest.fixture(autouse=True)
+def no_gaps(monkeypatch):
+    monkeypatch.setattr(batching, "_GAP_CHANCE", 0)
+
+
+def adopted(pair):
+    config = pair.draft.config
+    scale = 2 ** torch.randint(-3, 4, (len(config.taps) * 96,), generator=torch.Generator().manual_seed(0)).float()
+    return Weights.adopt(config, pair.draft.files.reader(CPU, torch.float32), scale)
+
+
+def student_of(weights, target, injects=True, config=None):
+    config = config or weights.config
+    rotary = Rotary(config.decoder.rope, CPU)
+    return Student(config, weights.reader(torch.float32), target.embedding.clone(), rotary, injects)
+
+
+def teacher_of(target):
+    head, norm = target.head_matrix.clone(), [*target.layers][-1].next_norm.clone()
+    return Teacher(head, norm, target.config.eps, -1, logit_spread(head, torch.ones(272)))
+
+
+def test_a_training_block_gives_the_authors_tensors(pair, target, batches):
+    batch = batches(2, 128, members=[0, 1]).get(0, 16, CPU)
+    drafts, head = student_of(adopted(pair), target).draft(batch, NEVER), target.head_matrix.clone()
+    for row, anchors in enumerate(batch.anchors.tolist()):
+        case = [len(prompt) for prompt in PROMPTS].index(min(anchors))
+        for round_, anchor in enumerate((min(anchors), min(anchors) + ACCEPTED[case][0] + 1)):
+            name, block = f"dspine.case{case}.round{round_}", row * len(anchors) + anchors.index(anchor)
+            torch.testing.assert_close(drafts.first[block] @ head.T, EXPECTED[f"{name}.logits"], atol=1e-3, rtol=0)
+            candidates, transitions = EXPECTED[f"{name}.candidates"].long(), EXPECTED[f"{name}.transitions"]
+            senders = torch.cat((batch.tokens.flatten(0, 1)[block, :1].expand(1, 16), candidates[:-1]))
+            steps, lanes = (senders == batch.tokens.flatten(0, 1)[block, :-1, None]).nonzero().T
+            refined = (drafts.refined[block] @ head.T).gather(1, candidates)
+            assert len(steps) > 16
+            torch.testing.assert_close(refined[steps], transitions[steps, lanes], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("window", [0, 5])
+def test_a_block_sees_neither_its_future_nor_past_its_window(pair, target, batches, window):
+    batch, weights = batches(1, 1).get(3, 8, CPU), adopted(pair)
+    decoder = replace(weights.config.decoder, windows=(window,) * weights.config.decoder.layers)
+    student = student_of(weights, target, config=replace(weights.config, decoder=decoder))
+    states = batch.states.clone().requires_grad_()
+    student.draft(batch._replace(states=states), NEVER).first.square().sum().backward()
+    anchor = int(batch.anchors)
+    assert states.grad[0].flatten(1).any(1).nonzero().flatten().tolist() == [
+        *range(anchor - 4 if window else 0, anchor)
+    ]
+
+
+def test_only_the_teacher_shows_the_first_pass_the_true_tokens(pair, target, batches):
+    batch, student = batches(2, 4).get(0, 8, CPU), student_of(adopted(pair), target)
+    other = batch._replace(tokens=torch.cat((batch.tokens[..., :1], (batch.tokens[..., 1:] + 1) % 256), -1))
+    assert student.draft(batch, NEVER).first.equal(student.draft(other, NEVER).first)
+    taught, misled = student.draft(batch, ALWAYS).first, student.draft(other, ALWAYS).first
+    assert taught[:, 0].equal(misled[:, 0])
+    assert not taught[:, 1].allclose(misled[:, 1], atol=1e-2)
+
+
+def test_without_injections_the_drafter_is_one_whose_writes_are_zero(pair, target, batches):
+    batch, weights = batches(2, 4).get(0, 8, CPU), adopted(pair)
+    weights.tensors[f"{BRIDGE}feature_write_weights"].detach().zero_()
+    plain, whole = (student_of(weights, target, injects).draft(batch, NEVER) for injects in (False, True))
+    torch.testing.assert_close(plain.first, whole.first)
+    torch.testing.assert_close(plain.first, whole.refined)
+
+
+def test_the_loss_reaches_every_trained_tensor_and_knows_a_good_drafter(pair, target, batches):
+    batch, emphasis = batches(4, 8).get(0, 16, CPU), Emphasis.at(stage_at(0.5, 16, adapting=True), CPU)
+    good = adopted(pair)
+    new = Weights.fresh(good.config, target.head_matrix.clone(), torch.ones_like(good.tensors["tap_scale"]), 0)
+    low, high = (loss(student_of(x, target), teacher_of(target), batch, emphasis) for x in (good, new))
+    assert low < high / 2
+    low.backward()
+    assert [name for name, tensor in good.trained.items() if tensor.grad is None or not tensor.grad.any()] == []
+
+
+def test_rows_past_the_end_of_an_answer_count_for_nothing(pair, target, batches):
+    batch, emphasis = batches(4, 48).get(0, 16, CPU), Emphasis.at(stage_at(0.5, 16, adapting=True), CPU)
+    assert not batch.supervised.all()
+    other = batch._replace(labels=batch.labels.where(batch.supervised, 7))
+    student, teacher = student_of(adopted(pair), target), teacher_of(target)
+    assert loss(student, teacher, batch, emphasis) == loss(student, teacher, other, emphasis)
+
+
+def test_the_held_out_measure_counts_the_authors_rounds(pair, target, cases):
+    config, read = pair.draft.config, pair.draft.files.reader(CPU, torch.float32)
+    for (_, example, states), accepted, answer in zip(cases, ACCEPTED, ANSWERS):
+        emitted = replay(config, read, target.embedding, target.head_matrix, [example], [states[:, : len(config.taps)]])
+        assert (len(emitted), sum(emitted)) == (len(accepted), len(answer) - 1)
+        assert emitted[:-1] == [count + 1 for count in accepted[:-1]]
+
+
+def test_the_codebook_is_the_whitened_head():
+    head = torch.randn(9000, 24, generator=torch.Generator().manual_seed(0)) * torch.linspace(1, 6, 24) + 1
+    codebook, axes = whiten(head, 8)
+    centred = (unit := F.normalize(head.double(), dim=1)) - unit.mean(0)
+    left, _, right = np.linalg.svd(centred.numpy(), full_matrices=False)
+    signs = np.sign((right[:8] * axes.numpy()).sum(1))
+    np.testing.assert_allclose(axes, right[:8] * signs[:, None], atol=1e-3)
+    np.testing.assert_allclose(codebook, F.normalize(torch.from_numpy(left[:, :8] * signs), dim=1), atol=5e-3)
+
+
+def test_adopting_a_drafter_and_saving_it_changes_nothing(pair):
+    for name, tensor in adopted(pair).official().items():
+        if name in pair.draft.files:
+            assert tensor.equal(pair.draft.files.tensor(name)), name

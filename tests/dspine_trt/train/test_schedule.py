@@ -1,0 +1,37 @@
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dspine_trt.train.options import TrainOptions
+from dspine_trt.train.schedule import Pace, stage_at
+
+
+def test_the_teacher_holds_for_a_sixth_and_is_gone_at_a_third():
+    chances = [stage_at(progress, 16, adapting=False).teacher_chance for progress in (0, 1 / 6, 1 / 4, 1 / 3, 0.9)]
+    assert chances == pytest.approx([0.5, 0.5, 0.25, 0, 0])
+
+
+@given(st.floats(0.05, 2), st.floats(0, 100), st.floats(300, 900))
+def test_a_run_ends_on_time_and_skips_no_part_for_a_pause(step, pause, seconds):
+    pace, progress, elapsed, gains = Pace(10**9, seconds), 0.0, 0.0, []
+    while progress < 1 - 1e-9:
+        took = step + pause * (len(gains) in (0, 40))
+        elapsed += took
+        gains.append(pace.advance(progress, took, elapsed) - progress)
+        progress += gains[-1]
+    assert seconds <= elapsed + 1e-3 <= seconds + step + 1e-2
+    assert max(gains) < 5 * step / seconds
+
+
+def test_steps_end_a_run_that_has_time_left():
+    assert Pace(8, math.inf).advance(0.5, 1, 100) == Pace(8, 1e6).advance(0.5, 1, 100) == 0.625
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("90s", 90), ("30m", 1800), ("1h30m", 5400), ("1.5H", 5400), ("20 min", 1200), ("2 days", 172800)],
+)
+def test_durations_as_people_type_them(text, seconds):
+    assert TrainOptions("t", "o", time=text).seconds == seconds
