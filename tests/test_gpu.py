@@ -72,6 +72,14 @@ def test_the_benchmark_times_captured_stages(capsys):
     assert "ms by stage" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("compiled", ["--no-compile", "--compile"])
+def test_a_drafter_trains(tmp_path, compiled):
+    budget = "--tokens=30000", "--steps=150", "--max-tokens=192", "--block=4"
+    assert main(["train", f"--target={TARGET}", f"--output={tmp_path}", "--device=cuda", compiled, *budget]) == 0
+    with open_kit(draft=tmp_path, speculation="chain") as llm:
+        assert min(result.speculation.acceptance_length for result in llm.generate(PROMPTS[:2])) > 2
+
+
 def test_a_steady_round_is_a_replay_that_allocates_nothing():
     engine = kit_engine(**ON_GPU, speculation="off")
     run(engine, PROMPTS[1], eos=END_TOKENS)
