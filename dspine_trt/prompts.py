@@ -62,14 +62,15 @@ def parse_conversation(record: Any, where: str) -> Conversation:
     """OpenAI's `messages`, or ShareGPT's `conversations`."""
     match record:
         case {"messages": [_, *_] as turns} | {"conversations": [_, *_] as turns}:
-            return [_message(turn, f"{where}: turn {number}") for number, turn in enumerate(turns, 1)]
+            opening = [{"role": "system", "content": record["system"]}] if record.get("system") else []
+            return [*opening, *(_message(turn, f"{where}: turn {number}") for number, turn in enumerate(turns, 1))]
     raise ValueError(f"{where}: expected messages or conversations, a list with at least one turn")
 
 
 def _message(turn: Any, where: str) -> Message:
     match turn:
         case {"role": str()}:
-            return turn
+            return {key: value for key, value in turn.items() if value is not None}  # Exports fill in every key.
         case {"from": str(speaker), "value": content} if speaker.lower() in _SPEAKERS:
             return {"role": _SPEAKERS[speaker.lower()], "content": content}
         case {"from": speaker, "value": _}:

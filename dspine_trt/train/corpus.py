@@ -62,13 +62,17 @@ class Corpus:
 
     def __init__(self, folder: Path, shards: Sequence[str] | None = None) -> None:
         """A run names its `shards`, since another may add to the folder."""
-        self.shards = sorted(path.name for path in folder.glob("*.safetensors")) if shards is None else shards
+        self.shards = self.list_shards(folder) if shards is None else shards
         self._paths = [folder / name for name in self.shards]
         self._layers: list[list[int]] = []
         self.seconds = 0.0
         """What writing it took, summed over the processes."""
         tables = [np.empty((6, 0), np.int64), *(self._index(shard) for shard in range(len(self._paths)))]
         self.jobs, self.keys, self.answered, self.lengths, self._starts, self._shards = np.concatenate(tables, 1)
+
+    @staticmethod
+    def list_shards(folder: Path) -> list[str]:
+        return sorted(path.name for path in folder.glob("[0-9]*.safetensors"))
 
     def __len__(self) -> int:
         return len(self.jobs)

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import json
 import tempfile
 import zlib
 from array import array
@@ -15,6 +16,7 @@ from dspine_runtime.text.tokenizer import Tokenizer
 
 from ..prompts import Conversation, parse_conversation, parse_prompt
 from ..records import read_records
+from .openings import LONGEST_OPENING
 
 
 class Example(NamedTuple):
@@ -53,28 +55,35 @@ class Encoder:
         return _shared(first, second) or [*self.end_tokens, 0][:1]
 
     def conversation(self, messages: Conversation, **arguments: Any) -> Example:
-        """Each answer runs from where the template would have the model begin, up to an end token."""
-        example = Example.of(
-            self.tokenizer.encode_chat(messages, arguments | {"add_generation_prompt": False}, self.limit)
-        )
-        self.check_length(example)
-        tokens, ends = example.tokens.tolist(), np.flatnonzero(np.isin(example.tokens, [*self.end_tokens]))
-        for turn, message in enumerate(messages):
-            if turn and message["role"] == "assistant":
-                start = len(_shared(tokens, self.prompt(messages[:turn], **arguments)))
-                example.answer[start : min(ends[ends >= start], default=len(tokens)) + 1] = True
+        """An answer is what changes when its turn is replaced, and the token that ends that turn."""
+        arguments |= {"add_generation_prompt": False}
+        tokens = self.tokenizer.encode_chat(messages, arguments, self.limit)
+        self.check_length(example := Example.of(tokens))
+        for turn in _answers(messages):
+            changed = [*messages[:turn], {"role": "assistant", "content": "\1"}, *messages[turn + 1 :]]
+            other = self.tokenizer.encode_chat(changed, arguments, 2 * self.limit)
+            start = len(_shared(tokens, other))
+            example.answer[start : len(tokens) - len(_shared(tokens[start:][::-1], other[start:][::-1])) + 1] = True
         return example
 
     def check_template(self, thinking: bool | None) -> None:
         """Fail at once if the target cannot be asked this way."""
         if thinking and not self.tokenizer.has_template:
             raise ValueError("thinking needs a chat template, and the target has none")
-        self.check_length(Example.of(self.prompt([{"role": "user", "content": "Hi"}], enable_thinking=thinking)))
+        longest = self.prompt([{"role": "user", "content": LONGEST_OPENING}], enable_thinking=thinking)
+        if len(longest) >= self.limit:
+            raise ValueError(f"max_seq_len must be over {len(longest)}, for the prompts that the target writes")
 
     def check_length(self, example: Example) -> None:
         if len(example.tokens) >= self.limit:
             count = len(example.tokens)
             raise ValueError(f"{count} tokens are too many for max_seq_len ({self.limit}); shorten it, or raise that")
+
+
+def _answers(messages: Conversation) -> list[int]:
+    """The assistant's turns, but for a greeting before the user has spoken."""
+    roles = [message["role"] for message in messages]
+    return [turn for turn, role in enumerate(roles) if role == "assistant" and "user" in roles[:turn]]
 
 
 def _shared(first: list[int], second: list[int]) -> list[int]:
@@ -86,14 +95,14 @@ class OwnExamples:
     """The user's prompts and conversations, in a fixed random order. Their tokens wait in a temporary file."""
 
     def __init__(
-        self, encoder: Encoder, prompts: Sequence[Path], conversations: Sequence[Path], thinking: bool | None
+        self, encoder: Encoder, prompts: Sequence[str], conversations: Sequence[str], thinking: bool | None
     ) -> None:
         self._encoder, self._thinking = encoder, thinking
         self._spool, self._offsets = tempfile.TemporaryFile(), array("q", [0])  # noqa: SIM115
         self._digest, self._prompts = hashlib.sha256(), set[int]()
         for paths, parse in ((prompts, parse_prompt), (conversations, parse_conversation)):
             for path in paths:
-                self._read(path, parse)
+                self._read(Path(path), parse)
         self._order = np.random.default_rng(0).permutation(len(self._offsets) - 1)
 
     def __len__(self) -> int:
@@ -107,7 +116,7 @@ class OwnExamples:
 
     @property
     def digest(self) -> str:
-        """Of the tokens, so a file may move or be saved another way."""
+        """Of the messages, so a file may move or be saved another way."""
         return self._digest.hexdigest()[:32]
 
     @property
@@ -120,24 +129,27 @@ class OwnExamples:
 
     def _read(self, path: Path, parse: Callable[[Any, str], Conversation]) -> None:
         for where, record in read_records(path):
-            messages, tools = parse(record, where), record.get("tools")
-            arguments = {
-                "tools": tools if isinstance(tools, list) and tools else None,
-                "enable_thinking": self._thinking,
-            }
+            messages, whole = parse(record, where), parse is parse_conversation
             try:
-                if not any(message.get("content") or message.get("tool_calls") for message in messages):
-                    raise ValueError("every message is empty")
-                if any(message["role"] == "assistant" for message in messages[1:]) and parse is parse_conversation:
-                    example = self._encoder.conversation(messages, **arguments)
-                    if not (example.answer[:-1] & example.answer[1:]).any():
-                        raise ValueError("the assistant says nothing")
-                else:
-                    self._encoder.check_length(example := Example.of(self._encoder.prompt(messages, **arguments)))
+                tools = record.get("tools") or None
+                tools = (json.loads(tools) or None) if isinstance(tools, str) else tools
+                example = self._encode(messages, tools, whole)
             except ValueError as error:
-                raise ValueError(f"{where}: {error}") from None
-            data = np.array(example, np.int32).tobytes()
-            self._digest.update(data)
+                raise ValueError(f"{where}: {'tools: ' * isinstance(error, json.JSONDecodeError)}{error}") from None
+            self._digest.update(json.dumps([messages, tools, whole], sort_keys=True).encode())
             if len(self._prompts) < 2:
                 self._prompts.add(example.key)
-            self._offsets.append(self._offsets[-1] + self._spool.write(data))
+            self._offsets.append(self._offsets[-1] + self._spool.write(np.array(example, np.int32).tobytes()))
+
+    def _encode(self, messages: Conversation, tools: Any, whole: bool) -> Example:
+        if not any(message.get("content") or message.get("tool_calls") for message in messages):
+            raise ValueError("every message is empty")
+        if whole and _answers(messages):
+            example = self._encoder.conversation(messages, tools=tools, enable_thinking=self._thinking)
+            if not (example.answer[:-1] & example.answer[1:]).any():
+                raise ValueError("the assistant says nothing")
+            return example
+        thinking = False if self._thinking is None and len(self._offsets) % 2 else self._thinking
+        example = Example.of(self._encoder.prompt(messages, tools=tools, enable_thinking=thinking))
+        self._encoder.check_length(example)
+        return example

@@ -60,6 +60,7 @@ _WRITING = (
     "Translate",
 )
 _TOPICS = {("",): 0.2, _CODE: 0.35, _REASONING: 0.1, _KNOWLEDGE: 0.15, _WRITING: 0.2}
+LONGEST_OPENING = max((words for topic in _TOPICS for words in topic), key=len)
 
 
 def choose_opening(random: np.random.Generator) -> str:

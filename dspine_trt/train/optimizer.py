@@ -34,11 +34,14 @@ class Optimizer:
         finite = bool(torch.nn.utils.clip_grad_norm_(self._tensors.values(), 1.0).isfinite())
         for group, peak in self._peaks:
             group["lr"] = rate * peak
-        for part in self._parts:
-            if finite:
-                part.step()
-            part.zero_grad()
+        for part in self._parts if finite else ():
+            part.step()
+        self.discard_gradients()
         return finite
+
+    def discard_gradients(self) -> None:
+        for part in self._parts:
+            part.zero_grad()
 
     def state(self) -> dict[str, Tensor]:
         """Each is named after its weight, a slash, and what it is."""

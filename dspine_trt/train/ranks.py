@@ -1,10 +1,12 @@
 """The processes of a run: this one alone, or all that `torchrun` started."""
 
 import contextlib
+import json
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -39,6 +41,13 @@ class Ranks:
     def copy_from_leader(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors if self.size > 1 else ():
             dist.broadcast(tensor.detach(), 0)
+
+    def share(self, value: Any) -> Any:
+        """The leader's `value`, which travels as JSON."""
+        data = torch.tensor([*json.dumps(value).encode()], dtype=torch.uint8, device=self.device)
+        self.copy_from_leader([length := torch.tensor(len(data), device=self.device)])
+        self.copy_from_leader([data.resize_(int(length))])
+        return json.loads(bytes(data.tolist()))
 
     def wait(self) -> None:
         self.mean(0)

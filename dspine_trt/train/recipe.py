@@ -9,9 +9,12 @@ from typing import Any
 import torch
 
 from dspine_runtime.checkpoints.dspine import DSpineConfig
+from dspine_runtime.checkpoints.files import Shapes
 from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_runtime.checkpoints.settings import Settings
 from dspine_runtime.errors import check_integer
+from dspine_runtime.limits import CPU_NUM_TOKENS, DEFAULT_NUM_TOKENS
+from dspine_runtime.memory import host_memory
 
 from .architecture import Architecture
 from .batches import BatchShape
@@ -20,7 +23,9 @@ from .writing import Style
 
 WRITING_SHARE = 0.35  # Of the time.
 _EPOCHS, _MOST_EPOCHS, _FEWEST_STEPS = 3, 12, 100
-_COMPILING_SECONDS, _COMPILING_STEPS = 600, 1000  # A shorter run would not earn the time back.
+_COMPILING_SECONDS, _COMPILING_STEPS = 900, 1000  # A shorter run would not earn the time back.
+_ANCHORS_A_GPU_STEP = 4096
+_BYTES_A_WEIGHT = 20  # Itself, its gradient and its momentum in float32, and the copies that a step makes.
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,19 @@ class Recipe:
     options: TrainOptions
     checkpoints: Checkpoints  # Its drafter, if any, is the one to start from.
     device: torch.device
+
+    def check(self) -> None:
+        """Refuse now what would otherwise fail only once the corpus is written."""
+        options, target = self.options, self.checkpoints.target.config
+        if options.compile and not shutil.which("g++"):
+            raise ValueError("compile needs g++, which is not on the PATH")
+        if (options.max_tokens or 0) >= self.max_seq_len:
+            raise ValueError(f"max_tokens ({options.max_tokens}) must be less than max_seq_len ({self.max_seq_len})")
+        needed = _count(target.tensor_shapes()) * self.dtype.itemsize + self._conversation_bytes
+        needed += _count(self.outline.tensor_shapes()) * _BYTES_A_WEIGHT
+        if needed > self._memory:
+            sizes = f"about {needed / 1e9:.0f} GB, and {self.device} has {self._memory / 1e9:.0f}"
+            raise ValueError(f"training would need {sizes}; lower layers, block or max_seq_len")
 
     @property
     def on_gpu(self) -> bool:
@@ -56,9 +74,7 @@ class Recipe:
         target, start, options = self.checkpoints.target, self.checkpoints.draft, self.options
         if start:
             values = {
-                name: value
-                for name, value in start.files.config.values.items()
-                if name not in ("auto_map", "dspine_config")
+                key: x for key, x in start.files.config.values.items() if key not in ("auto_map", "dspine_config")
             }
             return values | {"block_size": options.block or start.config.block, "dtype": "bfloat16"}
         suited = Architecture.suiting(target.config, self.on_gpu)
@@ -75,23 +91,26 @@ class Recipe:
         """For the corpus. Without a time, a larger drafter gets more."""
         if self.options.tokens or self.options.seconds:
             return self.options.tokens or math.inf
-        weights = sum(math.prod(shape) for shape in self.outline.decoder.tensor_shapes("").values())
-        return min(max(weights // 4, 50_000) * (4 if self.on_gpu else 1), 200_000_000 if self.on_gpu else 2_000_000)
+        weights = _count(self.outline.decoder.tensor_shapes(""))
+        fitted = min(weights, 20_000_000) if self.on_gpu else min(weights // 4, 2_000_000)
+        return max(fitted // (4 if self.options.init else 1), 50_000)
 
-    def writers(self, tokens: float) -> int:
-        """Requests at once. Few answers should be cut short when the corpus is full."""
-        most = 256 if self.on_gpu or not self.options.seconds else 16 + self.options.seconds // 8
-        return int(max(min(256, most, tokens / self.style.max_tokens / 4), 8))
+    def engine_sizes(self, tokens: float) -> dict[str, int]:
+        """For writing `tokens`. Few answers should be under way, and so cut short, when the corpus is full."""
+        in_time = math.inf if self.on_gpu else 16 + (self.options.seconds or math.inf) / 8
+        requests = int(max(min(256, in_time, tokens / self.style.max_tokens / 4), 8))
+        prefill = DEFAULT_NUM_TOKENS if self.on_gpu else CPU_NUM_TOKENS
+        return {"max_batch_size": requests, "max_seq_len": self.max_seq_len, "max_num_tokens": prefill}
 
-    def batch_shape(self, tokens: int) -> BatchShape:
-        """For one rank. Larger batches spread the optimiser's cost, but a small corpus needs its steps."""
-        anchors, vocabulary, most = 64, 2560, 16
-        if self.on_gpu:
-            anchors, vocabulary, decoder = 128, 16384, self.outline.decoder
-            row = decoder.layers * (8 * decoder.heads * self.max_seq_len + 16 * decoder.intermediate) + 32 * vocabulary
-            room = torch.cuda.get_device_properties(self.device).total_memory // 3
-            most = min(max(room // (row * anchors * self.outline.block), 1), 64)
-        return BatchShape(min(max(math.isqrt(tokens) // 64, 6), most), anchors, vocabulary)
+    def batching(self, tokens: int, ranks: int) -> tuple[BatchShape, int]:
+        """A batch, and how many each rank takes for a step.
+
+        More conversations spread the optimiser's cost, but a small corpus needs its steps.
+        """
+        anchors, vocabulary = self._sampling
+        wanted = min(max(math.isqrt(tokens) // 64, 6), _ANCHORS_A_GPU_STEP // anchors if self.on_gpu else 16)
+        size = min(wanted, max(self._memory // 3 // self._conversation_bytes, 1))
+        return BatchShape(size, anchors, vocabulary), max(wanted // (size * ranks), 1)
 
     @property
     def learning_rate(self) -> float:
@@ -111,13 +130,28 @@ class Recipe:
     def identity(self, own_digest: str | None) -> tuple[dict[str, Any], dict[str, Any]]:
         """What must stay the same for a run to resume, and for its corpus to be added to."""
         target, start, asked = self.checkpoints.target, self.checkpoints.draft, asdict(self.options)
-        run = {
-            name: asked[name] for name in ("tokens", "steps", "layers", "block", "injection", "learning_rate", "seed")
-        }
-        run |= {
-            "time": self.options.seconds,
-            "init": start and start.files.fingerprint(),
-            "corpus": bool(asked["corpus"]),
-        }
-        corpus = {name: asked[name] for name in ("own_share", "max_tokens", "temperature", "thinking")}
-        return run, corpus | {"target": target.files.fingerprint(), "prompts and conversations": own_digest}
+        run = {name: asked[name] for name in ("tokens", "steps", "layers", "block", "injection", "learning_rate")}
+        run |= {"seed": asked["seed"], "time": self.options.seconds, "corpus": bool(asked["corpus"])}
+        corpus = {name: asked[name] for name in ("own_share", "max_tokens", "max_seq_len", "temperature", "thinking")}
+        corpus |= {"target": target.files.fingerprint(), "prompts and conversations": own_digest}
+        return run | {"init": start and start.files.fingerprint()}, corpus
+
+    @property
+    def _sampling(self) -> tuple[int, int]:
+        """The anchors in a conversation, and the tokens in a softmax."""
+        return (128, 16384) if self.on_gpu else (64, 2560)
+
+    @property
+    def _memory(self) -> int:
+        return torch.cuda.get_device_properties(self.device).total_memory if self.on_gpu else host_memory()
+
+    @property
+    def _conversation_bytes(self) -> int:
+        """An estimate of what the longest keeps for the backward pass."""
+        (anchors, vocabulary), decoder = self._sampling, self.outline.decoder
+        row = decoder.layers * (8 * decoder.heads * self.max_seq_len + 16 * decoder.intermediate) + 32 * vocabulary
+        return row * anchors * self.outline.block
+
+
+def _count(shapes: Shapes) -> int:
+    return sum(map(math.prod, shapes.values()))

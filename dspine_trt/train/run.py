@@ -24,34 +24,42 @@ class Saved(NamedTuple):
 
 
 class Run:
-    def __init__(self, output: Path, corpus: Path | None) -> None:
+    def __init__(
+        self, output: Path, corpus: Path | None, settings: Mapping[str, Any], corpus_settings: Mapping[str, Any]
+    ) -> None:
         self.output, self._folder = output, output / "training"
         self.corpus, self._owns_corpus = corpus or self._folder / "corpus", corpus is None
         self._record, self._checkpoint = self._folder / "run.json", self._folder / "checkpoint.safetensors"
-
-    def check(self, settings: Mapping[str, Any], corpus_settings: Mapping[str, Any]) -> None:
-        """Refuse folders that hold anything but this very run and its corpus. Writes nothing."""
-        _check_folder("output", self.output, self._record, {**settings, **corpus_settings})
-        _check_folder("corpus", self.corpus, self.corpus / "corpus.json", corpus_settings)
+        self._claims = (
+            ("output", output, self._record, {**settings, **corpus_settings}),
+            ("corpus", self.corpus, self.corpus / "corpus.json", corpus_settings),
+        )
+        inner, outer = sorted((output.resolve(), self.corpus.resolve()), reverse=True)
+        if corpus and inner.is_relative_to(outer):
+            raise ValueError("corpus and output must be separate folders, neither inside the other")
 
     @contextlib.contextmanager
-    def held(self, ranks: Ranks, settings: Mapping[str, Any], corpus_settings: Mapping[str, Any]) -> Iterator[None]:
-        ranks.wait()
-        with locked(self._folder) if ranks.leads else contextlib.nullcontext():
+    def held(self, ranks: Ranks) -> Iterator[None]:
+        """Refuses folders that hold anything but this very run and its corpus, before it writes to either."""
+        with contextlib.ExitStack() as stack:
             if ranks.leads:
-                self.check(settings, corpus_settings)
-                records = (
-                    (self._record, {**settings, **corpus_settings}),
-                    (self.corpus / "corpus.json", corpus_settings),
-                )
-                for path, values in records:
-                    if not path.exists() and not self.recall("report"):
-                        path.parent.mkdir(parents=True, exist_ok=True)
-                        write_json(path, {"format": FORMAT, "settings": values})
+                for claim in self._claims:
+                    _check_folder(*claim)
+                stack.enter_context(locked(self._folder))
+                for _, _, record, settings in self._claims:
+                    if not record.exists() and not self.recall("report"):
+                        record.parent.mkdir(parents=True, exist_ok=True)
+                        write_json(record, {"format": FORMAT, "settings": settings})
             ranks.wait()
             if not self._record.exists():
                 raise ValueError(f"output {self.output} must be on a file system that all the machines share")
             yield
+
+    def finished(self) -> dict[str, Any] | None:
+        """The report of a run that is over."""
+        if (report := self.recall("report")) and not (self.output / "model.safetensors").exists():
+            raise ValueError(f"output {self.output} is a finished run that has lost its weights; name a new folder")
+        return report
 
     def recall(self, name: str) -> Any:
         return Settings.read(self._record, optional=True).values.get(name)

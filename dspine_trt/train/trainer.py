@@ -19,7 +19,7 @@ from .objective import Emphasis, Teacher, logit_spread, loss
 from .optimizer import Optimizer
 from .ranks import Ranks
 from .recipe import Recipe
-from .schedule import stage_at
+from .schedule import Stage, stage_at
 from .states import compute_states, state_layers
 from .student import Student
 from .weights import Weights, measure_taps
@@ -42,9 +42,11 @@ class Trainer:
         self._recipe, self._ranks, self._target, self._corpus, self._config = recipe, ranks, target, corpus, config
         self._layers = state_layers(config, target.config)
         members, self.held_out = corpus.split(_HELD_OUT)
-        counts, shape = corpus.count_tokens(target.config.vocabulary), recipe.batch_shape(corpus.answered.sum())
+        counts = corpus.count_tokens(target.config.vocabulary)
+        shape, own_batches = recipe.batching(corpus.answered.sum(), ranks.size)
         self._batches = Batches(corpus, members, self._states, counts, shape, recipe.options.seed)
-        self.steps = recipe.steps(self._batches.per_epoch / ranks.size)
+        self.batches_a_step = own_batches * ranks.size
+        self.steps = recipe.steps(self._batches.per_epoch / self.batches_a_step)
 
         # The target's tensors were made for inference, so autograd takes only copies of them.
         self._embedding, self._rotary = target.embedding.clone(), Rotary(config.decoder.rope, ranks.device)
@@ -64,17 +66,19 @@ class Trainer:
         if not recipe.on_gpu:
             _keep_freed_memory()
 
+    def compile(self, progress: float) -> None:
+        """Each size of block that is still to come, now, so that the pause cannot use up a late stage's time."""
+        stages = (self._stage(share) for share in np.linspace(progress, 1, 100)) if self._compiled else ()
+        for stage in {stage.block: stage for stage in stages}.values():
+            self._loss_of(0, stage).backward()
+            self._optimizer.discard_gradients()
+
     def step(self, first_batch: int, progress: float) -> bool:
-        """Each rank takes one batch. False if the gradient was not finite, and nothing has changed."""
-        options, ranks = self._recipe.options, self._ranks
-        stage = stage_at(progress, self._config.block, adapting=bool(options.init))
-        batch = self._batches.get(first_batch + ranks.rank, stage.block, ranks.device)
-        if self._compiled:
-            for tensor in (batch.states, batch.positions):
-                torch._dynamo.mark_dynamic(tensor, 1)
-        read = self.weights.reader(self._recipe.dtype)
-        student = Student(self._config, read, self._embedding, self._rotary, options.injection)
-        self._loss(student, self._teacher, batch, Emphasis.at(stage, ranks.device)).backward()
+        """False if the gradient was not finite, and nothing has changed."""
+        stage, ranks = self._stage(progress), self._ranks
+        numbers = range(first_batch + ranks.rank, first_batch + self.batches_a_step, ranks.size)
+        for number in numbers:
+            (self._loss_of(number, stage) / len(numbers)).backward()
         ranks.average(self._optimizer.gradients())
         return self._optimizer.step(stage.rate)
 
@@ -88,6 +92,18 @@ class Trainer:
 
     def state(self) -> dict[str, Tensor]:
         return self.weights.tensors | self._optimizer.state()
+
+    def _stage(self, progress: float) -> Stage:
+        return stage_at(progress, self._config.block, adapting=bool(self._recipe.options.init))
+
+    def _loss_of(self, number: int, stage: Stage) -> Tensor:
+        batch = self._batches.get(number, stage.block, self._ranks.device)
+        if self._compiled:
+            for tensor in (batch.states, batch.positions):
+                torch._dynamo.mark_dynamic(tensor, 1)
+        read = self.weights.reader(self._recipe.dtype)
+        student = Student(self._config, read, self._embedding, self._rotary, self._recipe.options.injection)
+        return self._loss(student, self._teacher, batch, Emphasis.at(stage, self._ranks.device))
 
     def _start(self, members: np.ndarray) -> Weights:
         def answer_taps(index: int) -> Tensor:

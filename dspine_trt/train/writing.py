@@ -22,6 +22,8 @@ from .examples import Encoder, Example, OwnExamples
 from .openings import choose_opening
 from .states import Recorder, compute_states
 
+_MOST_FRUITLESS = 500
+
 Job = tuple[int, Example | None]
 """A number, and the user's example. With None, the target writes the prompt."""
 
@@ -53,6 +55,7 @@ class Writer:
         self._opening = cache(encoder.opening)
         self._done: list[Entry] = []
         self._error: str | None = None
+        self._fruitless = 0  # Jobs begun since one gave an answer.
 
     def write(self, jobs: Iterator[Job], enough: Callable[[int], bool]) -> Iterator[Entry]:
         """Stops once `enough`, which is told how many answer tokens are under way. Those are kept as they stand."""
@@ -71,14 +74,18 @@ class Writer:
             self._engine.step()
             if self._error:
                 raise GenerationError(self._error, [])
+            if self._fruitless > size + _MOST_FRUITLESS:
+                raise ValueError("the target gives no answers: it ends each at once, or max_seq_len leaves no room")
             yield from self._collect()
         yield from self._collect()
 
     def _collect(self) -> list[Entry]:
         done, self._done = self._done, []
+        self._fruitless = 0 if done else self._fruitless
         return done
 
     def _start(self, job: int, example: Example | None) -> None:
+        self._fruitless += 1
         if example is None:
             random = np.random.default_rng((self._style.seed, job))
             words, thinks = choose_opening(random), None if random.integers(2) else False
@@ -93,7 +100,8 @@ class Writer:
             self._answer(job, example.prompt)
 
     def _ask(self, job: int, words: str, thinks: bool | None, written: Request) -> None:
-        text = (words + self._encoder.tokenizer.decode(written.tokens)).strip()
+        decode = self._encoder.tokenizer.decode  # Behind the opening, since a text's first space may be dropped.
+        text = (words + decode([*written.prompt, *written.tokens])[len(decode(written.prompt)) :]).strip()
         if text and written.progress.finish_reason != "cancelled":
             thinking = thinks if self._style.thinking is None else self._style.thinking
             prompt = self._encoder.prompt([{"role": "user", "content": text}], enable_thinking=thinking)

@@ -1,19 +1,24 @@
 """`dspine train`, end to end."""
 
+import inspect
+import itertools
 import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+from functools import partial
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from dspine_runtime.checkpoints.dspine import BRIDGE
 from dspine_trt import SamplingParams
-from dspine_trt.train import pipeline, schedule
+from dspine_trt.train import fitting, gathering, recipe, schedule
 from dspine_trt.train.corpus import Corpus
 from dspine_trt.train.storage import locked
 from dspine_trt.train.trainer import Trainer
@@ -43,7 +48,7 @@ def served(folder, target=TARGET):
 def test_with_no_data_it_trains_a_drafter_that_the_runtime_accepts_from(train, tmp_path):
     status, out, _ = train(tokens=20_000, steps=100)
     curve = [length for _, _, length in report(tmp_path / "drafter")["curve"]]
-    assert status == 0 and curve[-1] > 2 > curve[0] - 1
+    assert status == 0 and curve[-1] > max(2, curve[0])
     assert f"{curve[-1]:.2f} tokens a round" in out and re.search(r"100 .* #{40}\n", out)
     assert served(tmp_path / "drafter") > 2
 
@@ -69,6 +74,7 @@ def test_a_folder_with_other_files_is_left_alone(train, tmp_path):
     before = contents(shutil.copytree(DRAFTER, tmp_path / "theirs"))
     assert "output" in train(output="theirs")[2]
     assert "corpus" in train("--corpus", tmp_path / "theirs")[2]
+    assert "separate folders" in train("--corpus", tmp_path / "drafter")[2]
     assert contents(tmp_path / "theirs") == before
 
 
@@ -87,7 +93,7 @@ def test_a_kill_at_any_write_is_resumed_to_the_same_drafter(train, tmp_path, mon
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", snapshot)
-        patch.setattr(pipeline, "_CHECKPOINT_SECONDS", 0)
+        patch.setattr(fitting, "_CHECKPOINT_SECONDS", 0)
         patch.setattr(schedule, "_OVERHEAD", 1e9)
         train()
     assert sum((folder / "training/checkpoint.safetensors").exists() for folder in snapshots) >= 5
@@ -155,9 +161,47 @@ def test_a_model_without_a_chat_template_continues_its_own_text(train, tmp_path)
     assert report(tmp_path / "drafter")["tokens"] > 1400
 
 
-def test_a_time_alone_is_a_budget(train, tmp_path):
-    assert train("--time", "2s", tokens=None, steps=None)[0] == 0
-    assert report(tmp_path / "drafter")["progress"] == 1
+def test_a_time_alone_is_shared_between_writing_and_training(train, tmp_path, monkeypatch):
+    ticks = itertools.count()
+    clock = SimpleNamespace(monotonic=lambda: next(ticks) / 10)
+    for module in (gathering, fitting):
+        monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(Trainer, "step", lambda *arguments: True)
+    assert train("--time", "40s", tokens=None, steps=None)[0] == 0
+    spent = report(tmp_path / "drafter")
+    assert (spent["writing_seconds"], spent["seconds"]) == pytest.approx((14, 26), abs=1)
+
+
+def test_a_compiled_run_trains_the_same_drafter_and_compiles_only_at_the_start(train, tmp_path, monkeypatch):
+    graphs, compile_ = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(any(frame.frame.f_code is Trainer.step.__code__ for frame in inspect.stack(0)))
+        return graph
+
+    monkeypatch.setattr(torch, "compile", partial(compile_, backend=backend, fullgraph=True))
+    for output in ("compile", "no-compile"):
+        assert train(f"--{output}", "--layers", 1, "--block", 5, output=output)[0] == 0
+    assert graphs == [False, False]
+    assert contents(tmp_path / "compile")["model.safetensors"] == contents(tmp_path / "no-compile")["model.safetensors"]
+
+
+def test_a_target_that_never_answers_is_not_asked_for_ever(train, tmp_path):
+    (edited(TARGET, tmp_path / "mute") / "generation_config.json").write_text(
+        json.dumps({"eos_token_id": [*range(272)]})
+    )
+    assert "the target gives no answers" in train("--target", tmp_path / "mute")[2]
+
+
+def test_a_drafter_that_cannot_fit_is_refused_before_the_corpus_is_written(train, monkeypatch):
+    monkeypatch.setattr(recipe, "host_memory", lambda: 10**7)
+    assert "lower layers, block or max_seq_len" in train()[2]
+
+
+def test_batches_that_memory_makes_smaller_are_accumulated(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(recipe, "host_memory", lambda: 10**9)
+    train(steps=3)
+    assert report(tmp_path / "drafter")["batches"] == 9
 
 
 def test_a_run_that_diverges_says_so_and_saves_no_drafter(train, tmp_path, monkeypatch):
@@ -173,6 +217,8 @@ def test_a_run_that_diverges_says_so_and_saves_no_drafter(train, tmp_path, monke
         ("--block", 17),
         ("--own-share", 0.5),
         ("--max-seq-len", 1025),
+        ("--max-seq-len", 40),
+        ("--max-tokens", 1024),
         ("--learning-rate", "nan"),
         ("--layers", 2, "--init", DRAFTER),
         ("--device", "tpu"),

@@ -11,11 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dspine_runtime.limits import Limits
+from dspine_runtime.text.tokenizer import Tokenizer
 from dspine_trt.train.corpus import Corpus, Entry, ShardWriter
-from dspine_trt.train.examples import Example, OwnExamples
+from dspine_trt.train.examples import Encoder, Example, OwnExamples
 from dspine_trt.train.states import compute_states
 from dspine_trt.train.writing import Style, Writer, plan_jobs
-from tests.support.kit import ANSWERS, PROMPTS
+from tests.support.kit import ANSWERS, PROMPTS, TARGET, edited
 
 CPU = torch.device("cpu")
 TURNS = [("system", "S"), ("user", "é?"), ("assistant", "Yes"), ("user", "And?"), ("assistant", "No <|im_end|>.")]
@@ -31,6 +32,8 @@ GOOD = json.dumps(OPENAI)
         GOOD,
         "\ufeff\r\n" + json.dumps(SHAREGPT, ensure_ascii=False) + " \r\n\r\n",
         json.dumps([SHAREGPT]),
+        json.dumps({"system": "S", "tools": "[]", "conversations": SHAREGPT["conversations"][1:]}),
+        json.dumps({"messages": [{"role": "assistant", "content": "Hello!", "tool_calls": None}, *OPENAI["messages"]]}),
         "\n" + json.dumps([OPENAI], indent=2) + "\n",
     ],
 )
@@ -38,7 +41,7 @@ def test_each_form_of_a_conversation_teaches_exactly_the_assistants_words(tmp_pa
     (tmp_path / "file").write_bytes(content.encode())
     own = OwnExamples(encoder, [], [tmp_path / "file"], None)
     tokens, answer = own[0]
-    assert len(own) == 1
+    assert len(own) == 1 and "system\nS" in encoder.tokenizer.decode(tokens.tolist())
     assert encoder.tokenizer.decode(tokens[answer].tolist()) == "YesNo <|im_end|>."
     assert tokens[answer].tolist().count(258) == 2
 
@@ -70,6 +73,19 @@ def test_bad_data_is_named_by_file_and_line_before_anything_is_written(train, tm
     assert (status, out) == (1, "")
     assert f"{tmp_path / 'data'}, {named}" in err
     assert not (tmp_path / "drafter").exists()
+
+
+def test_a_template_that_drops_earlier_reasoning_and_prints_the_date_changes_neither_answers_nor_digest(tmp_path):
+    template = (
+        "{{ strftime_now('%Y') }}{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        "{{ m.content if loop.last else m.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}"
+    )
+    (edited(TARGET, tmp_path / "model") / "chat_template.jinja").write_text(template)
+    (tmp_path / "log").write_text(GOOD.replace("Yes", "<think>a</think>Yes").replace("No", "<think>b</think>No"))
+    tokenizer = Tokenizer(tmp_path / "model")
+    own = OwnExamples(Encoder(tokenizer, (), 256), [], [tmp_path / "log"], None)
+    assert tokenizer.decode(own[0].tokens[own[0].answer].tolist()) == "Yes<think>b</think>No <|im_end|>."
+    assert own.digest == OwnExamples(Encoder(Tokenizer(TARGET), (), 256), [], [tmp_path / "log"], None).digest
 
 
 def test_an_opening_stops_inside_the_users_turn(encoder):
