@@ -140,7 +140,9 @@ def drafter_passes(engine: Engine, draft: ModelFiles, options: Options) -> None:
 @torch.inference_mode()
 def parts(device: torch.device) -> None:
     pair = synthetic.random_pair(SHAPES)
-    options = settle(pair, max_batch_size=BATCH, kv_cache_tokens=pair.target.config.max_positions)
+    options = settle(
+        pair, max_batch_size=BATCH, prefix_cache_tokens=0, kv_cache_tokens=pair.target.config.max_positions
+    )
     engine, _ = load_engine(pair, options)
     decoder, block = engine.decoder, engine.decoder.drafter.block
     if device.type == "cuda":

@@ -4,13 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from dspine_runtime.errors import GenerationError
-from dspine_runtime.params import SamplingParams
+from dspine_runtime.params import GuidedDecodingParams, SamplingParams
 
 if TYPE_CHECKING:
     from .llm import LLM
     from .outputs import CompletionOutput, RequestOutput
 
-__all__ = ["LLM", "CompletionOutput", "GenerationError", "RequestOutput", "SamplingParams"]
+__all__ = ["LLM", "CompletionOutput", "GenerationError", "GuidedDecodingParams", "RequestOutput", "SamplingParams"]
 _LAZY = {"LLM": ".llm", "CompletionOutput": ".outputs", "RequestOutput": ".outputs"}
 
 

@@ -1,5 +1,6 @@
 """Checking a prompt and its parameters against the model, so that nothing bad ever reaches a round."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from dspine_runtime.errors import check_integer
 from dspine_runtime.limits import Limits
 from dspine_runtime.params import SamplingParams
 from dspine_runtime.request import Request
+from dspine_runtime.text.grammar import GrammarCompiler
 from dspine_runtime.text.tokenizer import Tokenizer
 
 
@@ -22,6 +24,7 @@ class Admission:
     def __init__(self, target: TargetCheckpoint, tokenizer: Tokenizer, limits: Limits) -> None:
         self._tokenizer, self._limits = tokenizer, limits
         self._end_tokens, self._vocabulary = target.end_tokens, target.config.decoder.vocabulary
+        self.grammars = GrammarCompiler(tokenizer, self._vocabulary, self._end_tokens)
 
     def requests(self, prompt: Any, params: Any) -> list[Request]:
         """One for each sample. Raises ValueError."""
@@ -35,10 +38,9 @@ class Admission:
         ids, capacity, decode = self._token_ids(as_list(prompt)), self._limits.capacity, self._tokenizer.decode
         if len(ids) + (params.min_tokens or 0) > capacity:
             raise ValueError(f"min_tokens is {params.min_tokens}, but the prompt leaves room for {capacity - len(ids)}")
-        return [
-            Request(ids, params, index=index, end_tokens=self._end_tokens, capacity=capacity, decode=decode)
-            for index in range(params.n)
-        ]
+        grammar = params.guided_decoding and self.grammars.compile(params.guided_decoding, ids)
+        sample = partial(Request, ids, params, end_tokens=self._end_tokens, capacity=capacity, decode=decode)
+        return [sample(index=index, grammar=grammar and grammar.copy()) for index in range(params.n)]
 
     def _token_ids(self, prompt: Any) -> list[int]:
         capacity = self._limits.capacity

@@ -19,6 +19,7 @@ class CompletionOutput:
         self.progress = request.progress
         self.index, self.finish_reason = request.index, self.progress.finish_reason
         self.stop_reason = request.stop_reason if self.finish_reason else None
+        self.cached_tokens = request.cached_tokens or 0
         self.error = request.error if self.finish_reason else None
 
     @cached_property
@@ -85,6 +86,11 @@ class RequestOutput:
     @property
     def finished(self) -> bool:
         return all(output.finish_reason for output in self.outputs)
+
+    @property
+    def cached_tokens(self) -> int:
+        """Of the prompt, that earlier requests had left in the prefix cache."""
+        return self.outputs[0].cached_tokens
 
     @property
     def speculation(self) -> Speculation:

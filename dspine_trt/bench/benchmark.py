@@ -98,7 +98,7 @@ class Benchmark:
             "max_seq_len": min(longest + MAX_NODES, positions),
             "kv_cache_tokens": max(count * (length + 2 * MAX_NODES + PAGE_SIZE) for count, length in needs),
         }
-        return settle(self.checkpoints, speculation=mode, **sizes | options)
+        return settle(self.checkpoints, speculation=mode, prefix_cache_tokens=0, **sizes | options)
 
     def _start(
         self, settled: dict[str, Options], stack: contextlib.ExitStack

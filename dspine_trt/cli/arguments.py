@@ -38,8 +38,10 @@ ENGINE: Options = {
     "calibrate": (bool, "learn which drafts get accepted (default: on)"),
     **LIMITS,
     "kv_cache_tokens": (int, "tokens that the cache holds (default: what fits)"),
+    "prefix_cache_tokens": (int, "tokens kept for later prompts that begin alike; 0 is off (default: what fits)"),
 }
-BENCH_ENGINE = {name: ENGINE[name] for name in ENGINE if name not in ("speculation", "max_batch_size", "max_seq_len")}
+_SET_BY_BENCH = "speculation", "max_batch_size", "max_seq_len", "prefix_cache_tokens"
+BENCH_ENGINE = {name: ENGINE[name] for name in ENGINE if name not in _SET_BY_BENCH}
 SAMPLER: Options = {
     "temperature": (float, "0 is greedy"),
     "top_k": (int, "sample among this many tokens"),

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dspine_plugins.acceptance import Tally, accept
+from dspine_plugins.acceptance import MAX_NODES, Tally, accept
 from dspine_plugins.attention import Layout
 from dspine_plugins.commit import commit_path
 from dspine_plugins.packing import pack_trees
@@ -15,6 +15,7 @@ from dspine_plugins.sampling import adjust_logits, sample
 
 from .drafting import Drafter
 from .growth import Tree
+from .guidance import Guide
 from .limits import Limits
 from .models.target import Target
 from .report import ReportFormat, Verdict
@@ -43,32 +44,39 @@ class Decoder:
         self._layer_pools = self.pools.unbind()
         self._taps, self.depth = (drafter.taps, drafter.depth) if drafter else ((), 0)
         self.state = SlotState(limits, target.config.vocabulary, self.depth + 1, target.embedding.device)
+        most_rows = limits.max_batch_size * (MAX_NODES if drafter else 1)
+        self.guide = Guide(most_rows, target.config.vocabulary, self.depth, target.embedding.device)
 
     def round(self, slots: Tensor, shape: RoundShape, trim: Trim | None = None) -> Tensor:
-        """Advance the requests in `slots`, and return their report. Only `trim` reads back to the host."""
+        """Advance the requests in `slots`, and return their report. Only `trim` and a guide read back to the host."""
         report = self.report_format(shape.nodes, shape.sampler)
         batch = self.state.gather(slots)
         tree = self.draft(batch, shape)
         rows, layout = self.select(tree, batch, shape, trim)
         logits, taps = self.verify(rows, layout)
-        verdict = self.accept(logits, rows, report)
+        verdict = self.accept(logits, rows, report, shape.guided)
         self.commit(verdict, rows, taps)
         return report.write(verdict, logits, tree)
 
-    def prefill(self, tokens: Tensor, layout: Layout, ends: Rows, sampler: Sampler) -> Tensor:
+    def prefill(self, tokens: Tensor, layout: Layout, ends: Rows, sampler: Sampler, guided: bool) -> Tensor:
         """Cache a chunk of each request's tokens, and return their report.
 
         `ends` has the last row of each chunk: a tree of one node if it completes the prompt, and otherwise of none.
         """
         report = self.report_format(1, sampler)
+        if guided:
+            self.guide.read(ends.tokens, ends.parents, ends.bounds)
         hidden, taps = self.target(tokens, layout, self._layer_pools, self._taps)
         if self.drafter and layout.cells is not None:
             self.drafter.observe(torch.cat(taps, 1), layout.positions, layout.cells)
         logits = self.target.head(hidden[layout.bounds[:, 1] - 1])
-        return report.write(self.accept(logits, ends, report), logits)
+        return report.write(self.accept(logits, ends, report, guided), logits)
 
     def draft(self, batch: Batch, shape: RoundShape) -> Tree:
-        return self.drafter.propose(self.state, batch) if self.drafter and shape.nodes > 1 else Tree.bare(batch.anchors)
+        if not self.drafter or shape.nodes == 1:
+            return Tree.bare(batch.anchors)
+        tree = self.drafter.propose(self.state, batch)
+        return self.guide.amend(tree) if shape.guided else tree
 
     def select(self, tree: Tree, batch: Batch, shape: RoundShape, trim: Trim | None = None) -> tuple[Rows, Layout]:
         """Give the rows to the likeliest nodes of any request. No tree passes the end of the context."""
@@ -82,6 +90,8 @@ class Decoder:
             rows=count,
             page_size=self.limits.page_size,
         )
+        if shape.guided:
+            self.guide.read(tokens, parents, bounds)
         layout = Layout(batch.page_table, batch.lengths, bounds, positions, spans, cells=cells)
         return Rows(tokens, parents, positions, owners, cells, bounds, batch.slots), layout
 
@@ -89,7 +99,7 @@ class Decoder:
         hidden, taps = self.target(rows.tokens, layout, self._layer_pools, self._taps)
         return self.target.head(hidden), taps
 
-    def accept(self, logits: Tensor, rows: Rows, report: ReportFormat) -> Verdict:
+    def accept(self, logits: Tensor, rows: Rows, report: ReportFormat, guided: bool = False) -> Verdict:
         """Let the target choose at every row, walk the trees, and give each request the tokens that it has won."""
         state, greedy = self.state, report.sampler is Sampler.GREEDY
         if report.sampler is Sampler.FULL:
@@ -97,6 +107,8 @@ class Decoder:
                 *(logits, rows.tokens, rows.parents, rows.positions, rows.owners),
                 *(state.controls, state.bias, state.counts, state.prompted, state.stops),
             )
+        if guided:
+            logits = self.guide.mask(logits)
         picks = sample(logits, rows.positions, rows.owners, state.controls, state.keys, greedy=greedy)
         trees = rows.tokens, rows.parents, rows.bounds, rows.slots
         verdict = Verdict(*accept(picks, *trees, state.remaining, state.stops, steps=report.steps))

@@ -59,6 +59,8 @@ class Engine:
     def step(self) -> None:
         """Launch at most one round and one prefill pass, so that a long prompt never stalls those who are decoding."""
         scheduler = self.scheduler
+        if any(seat.request.grammar for seat in scheduler.seats):  # A grammar must have seen every earlier token.
+            self._record(len(self._in_flight))
         scheduler.retire()
         while not scheduler.reserve():
             if self._in_flight:
@@ -104,8 +106,10 @@ class Engine:
                 seat.in_flight -= 1
                 seat.unconfirmed -= tokens
                 seat.request.commit(gain, now, is_round=is_round)
+                self.scheduler.publish(seat)
                 if gain.chances is not None and seat.request.params.speculation:
-                    self.runner.learn(gain, seat.request.params)
+                    if not seat.request.grammar:  # Its choices say little about the drafter.
+                        self.runner.learn(gain, seat.request.params)
                     if self._planner:
                         self._planner.record(gain)
         self.scheduler.retire()

@@ -22,9 +22,9 @@ class RoundGraphs:
         self.slots = torch.full((buckets[-1],), SPARE_SLOT, dtype=torch.int32, device=device)
         self._loaded: list[int] = []
         memory = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
-        every = [
-            shape._replace(sampler=kind) for size in buckets for shape in shapes.for_batch(size) for kind in Sampler
-        ]
+        kinds = [*((sampler, False) for sampler in Sampler), (Sampler.FULL, True)]
+        sized = [shape for size in buckets for shape in shapes.for_batch(size)]
+        every = [shape._replace(sampler=sampler, guided=guided) for shape in sized for sampler, guided in kinds]
         # Largest first, so that the others fit in the memory that it leaves. Only the spare slot is touched.
         self._replays = {
             shape: capture(partial(decoder.round, self.slots[: shape.requests], shape), device, memory)

@@ -18,6 +18,7 @@ class Limits:
     max_num_tokens: int  # Prompt tokens in one prefill pass.
     kv_cache_tokens: int
     page_size: int = PAGE_SIZE
+    prefix_cache_tokens: int = 0  # The most that are kept for later requests. With 0, none are shared either.
 
     @property
     def pages(self) -> int:
@@ -37,6 +38,7 @@ class Limits:
 def check_limits(max_positions: int, **given: int | None) -> dict[str, int]:
     """The limits that were given, validated against a model that holds `max_positions` tokens."""
     bounds = {"max_batch_size": (1, MAX_BATCH_SIZE), "max_seq_len": (2, max_positions), "kv_cache_tokens": (PAGE_SIZE,)}
+    bounds["prefix_cache_tokens"] = (0,)
     return {
         name: check_integer(name, value, *bounds.get(name, ())) for name, value in given.items() if value is not None
     }

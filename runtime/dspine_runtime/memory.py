@@ -12,6 +12,7 @@ from .limits import PAGE_SIZE, Limits, full_cache_tokens
 
 GPU_SHARE = 0.9  # Of the memory that is free once the weights are loaded.
 HOST_SHARE = 0.5  # Of the machine's memory, for weights and cache.
+HOST_PREFIX_SHARE = 0.05  # A CPU's pages take memory only once used, and kept prefixes would come to use them all.
 
 
 def host_memory() -> int:
@@ -48,7 +49,8 @@ def fit_cache(
         raise ValueError(f"kv_cache_tokens is {asked}, but only {fits} fit on {device}")
     if tokens < PAGE_SIZE:
         raise ValueError(f"the weights leave no room for a cache on {device}; set kv_cache_tokens, or a smaller batch")
-    return Limits(**sizes | {"kv_cache_tokens": tokens})
+    kept = tokens if device.type == "cuda" else min(tokens, int(HOST_PREFIX_SHARE * host_memory()) // token_bytes)
+    return Limits(**{"prefix_cache_tokens": kept} | sizes | {"kv_cache_tokens": tokens})
 
 
 def _pass_bytes(target: DecoderConfig, round_rows: int, prefill_rows: int, itemsize: int) -> int:

@@ -1,5 +1,6 @@
 """What a caller may ask of one request."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from .errors import check_integer, check_number
 MAX_SAMPLES = 128
 MAX_LOGPROBS = 20
 MAX_STOPS, MAX_STOP_LENGTH = 64, 256
+MAX_GUIDE_LENGTH, MAX_SALT_LENGTH = 1_000_000, 1024
 GREEDY_BELOW = 1e-5
 
 _INTEGERS: dict[str, tuple[float, ...]] = {
@@ -27,6 +29,34 @@ _NUMBERS: dict[str, tuple[float, float]] = {
     "presence_penalty": (-100, 100),
     "frequency_penalty": (-100, 100),
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class GuidedDecodingParams:
+    """The form that an answer must take. Exactly one is given."""
+
+    json: Any = None  # A JSON schema: a mapping, its text, or a pydantic model. It is kept as text.
+    json_object: bool = False
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None  # In llguidance's dialect of Lark.
+
+    def __post_init__(self) -> None:
+        given = [name for name, value in vars(self).items() if value is not None and value is not False]
+        if len(given) != 1:
+            raise ValueError(f"guided_decoding takes exactly one of {', '.join(vars(self))}")
+        name, value = given[0], getattr(self, given[0])
+        if name == "json":
+            value = _schema_text(value)
+        elif name == "choice":
+            value = _listed("choice", value)
+            if not value or not all(isinstance(text, str) and text for text in value):
+                raise ValueError("choice must list one or more non-empty strings")
+        elif not isinstance(value, bool if name == "json_object" else str):
+            raise ValueError(f"{name} must be {'True' if name == 'json_object' else 'text'}, not {value!r:.60}")
+        if len(str(value)) > MAX_GUIDE_LENGTH:
+            raise ValueError(f"{name} must be at most {MAX_GUIDE_LENGTH} characters")
+        object.__setattr__(self, name, value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +80,8 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = None
     logprobs: int | None = None
     speculation: bool = True
+    guided_decoding: GuidedDecodingParams | None = None
+    cache_salt: str | None = None
 
     def __post_init__(self) -> None:
         for name, bounds in _INTEGERS.items():
@@ -63,6 +95,14 @@ class SamplingParams:
         for name in ("ignore_eos", "speculation"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r:.60}")
+        if self.guided_decoding is not None:
+            if not isinstance(self.guided_decoding, GuidedDecodingParams):
+                raise ValueError(f"guided_decoding must be a GuidedDecodingParams, not {self.guided_decoding!r:.60}")
+            if self.min_tokens or self.ignore_eos:
+                name = "min_tokens" if self.min_tokens else "ignore_eos"
+                raise ValueError(f"{name} cannot be used with guided_decoding, which decides where an answer ends")
+        if (salt := self.cache_salt) is not None and not (isinstance(salt, str) and 0 < len(salt) <= MAX_SALT_LENGTH):
+            raise ValueError(f"cache_salt must be text of 1 to {MAX_SALT_LENGTH} characters")
 
         # Collections are copied, so that the caller's later changes cannot reach a running request.
         if self.stop is not None:
@@ -102,3 +142,14 @@ def _listed(name: str, values: Any) -> tuple[Any, ...]:
     if not isinstance(values, list | tuple | set | frozenset | range):
         raise ValueError(f"{name} must be a list, not {values!r:.60}")
     return tuple(values)
+
+
+def _schema_text(schema: Any) -> str:
+    try:
+        schema = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
+        schema = json.loads(schema) if isinstance(schema, str) else schema
+        if not isinstance(schema, Mapping):
+            raise TypeError(f"it is {schema!r:.60}")
+        return json.dumps(dict(schema), allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"json must be a JSON schema: {error}") from None

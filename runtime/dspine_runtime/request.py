@@ -13,7 +13,9 @@ from .text.stream import TextStream
 if TYPE_CHECKING:
     import numpy as np
 
-FinishReason = Literal["stop", "length", "cancelled", "error"]
+    from .text.grammar import Grammar
+
+FinishReason = Literal["stop", "length", "cancelled", "timeout", "error"]
 
 
 class TokenLogprob(NamedTuple):
@@ -72,12 +74,15 @@ class Request:
         end_tokens: Collection[int],
         capacity: int,
         decode: Callable[[Sequence[int]], str],
+        grammar: "Grammar | None" = None,
     ) -> None:
         """`index` tells the samples of one prompt apart. `capacity` is the engine's longest sequence."""
         self.prompt, self.params, self.index = prompt, params, index
         self.stop_tokens = frozenset((*(params.stop_token_ids or ()), *(() if params.ignore_eos else end_tokens)))
         self.max_tokens = min(params.max_tokens or capacity, capacity - len(prompt))
-        self.key = noise_key(params.seed, index)
+        self.key, self.grammar = noise_key(params.seed, index), grammar
+        self.page_keys: list[bytes] = []
+        self.cached_tokens: int | None = None  # Of its prompt, that it found in the prefix cache. None while it waits.
 
         self.tokens: list[int] = []
         self.logprobs: list[TokenLogprob] = []
@@ -109,10 +114,14 @@ class Request:
                 self.logprobs.append(entry._replace(top=dict([*entry.top.items()][: self.params.logprobs])))
             if reason := self._stop_rule(token, drafted=step < gain.accepted):
                 break
+            if self.grammar:
+                self.grammar.advance(token)
         emitted = len(self.tokens) - before
         if is_round and emitted:
             self.rounds.append(Round(gain.drafted, min(gain.accepted, emitted), emitted, gain.draft_failed))
-        if gain.failed and not reason:
+        if self.grammar and self.grammar.error:
+            reason, self.error = "error", f"guided_decoding failed after {self.length} tokens: {self.grammar.error}"
+        elif gain.failed and not reason:
             reason, self.error = "error", f"the model's logits are not finite after {self.length} tokens"
         self._publish(reason, now if emitted else None)
 

@@ -73,7 +73,8 @@ class Runner:
             self._compute.submit(partial(self.decoder.state.map_pages, entries))
 
     def round(self, seats: Sequence[Seat], plan: Plan) -> Receipt:
-        shape = plan.shape._replace(sampler=_sampler(seats))
+        guided = self._guide(seats)
+        shape = plan.shape._replace(sampler=Sampler.FULL if guided and self.graphs else _sampler(seats), guided=guided)
         run = partial(self.run_round, [seat.slot for seat in seats], shape, plan.trim)
         return self._send(run, len(seats), self.decoder.report_format(shape.nodes, shape.sampler))
 
@@ -90,13 +91,20 @@ class Runner:
                 self._compute.submit(update)
 
     def prefill(self, chunks: Sequence[Chunk]) -> Receipt:
-        sampler = _sampler([chunk.seat for chunk in chunks])
+        seats = [chunk.seat for chunk in chunks]
+        sampler, guided = _sampler(seats), self._guide(seats)
         requests = np.array([(chunk.seat.slot, chunk.start, chunk.end, chunk.is_last) for chunk in chunks])
         return self._send(
-            partial(prefill_chunks, self.decoder, requests, sampler),
+            partial(prefill_chunks, self.decoder, requests, sampler, guided),
             len(chunks),
             self.decoder.report_format(1, sampler),
         )
+
+    def _guide(self, seats: Sequence[Seat]) -> bool:
+        """Hand any grammars to the pass that is queued next."""
+        if guided := any(grammars := [seat.request.grammar for seat in seats]):
+            self._compute.submit(partial(setattr, self.decoder.guide, "grammars", grammars))
+        return guided
 
     def _warm_up_prefill(self) -> None:
         """Compile prefill's kernels, and take its memory, on the spare slot. All of its pages are the spare page."""
@@ -110,7 +118,7 @@ class Runner:
         return lambda: report.read(receive())
 
 
-def prefill_chunks(decoder: Decoder, requests: np.ndarray, sampler: Sampler) -> Tensor:
+def prefill_chunks(decoder: Decoder, requests: np.ndarray, sampler: Sampler, guided: bool = False) -> Tensor:
     """Each row of `requests` is a slot, its chunk's start and end, and whether that completes its prompt."""
     state, page_size, put = decoder.state, decoder.limits.page_size, partial(upload, device=decoder.state.device)
     slots, starts, ends, completes = requests.T
@@ -124,7 +132,7 @@ def prefill_chunks(decoder: Decoder, requests: np.ndarray, sampler: Sampler) -> 
     layout = Layout(state.page_table[seats], put(starts), put(bounds), places, put(spans), prefill=True, cells=cells)
     roots = put(index)
     last = Rows(roots, roots, put(ends - 1), seats, roots, put(np.stack((index, index + completes), 1)), seats)
-    return decoder.prefill(state.tokens[owners, places], layout, last, sampler)
+    return decoder.prefill(state.tokens[owners, places], layout, last, sampler, guided)
 
 
 def _sampler(seats: Sequence[Seat]) -> Sampler:

@@ -9,7 +9,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .limits import Limits
+from .pages import PagePool, extend_keys
 from .request import Request
+
+_WORTH_WAITING = 4  # Pages of a prompt that another request is about to fill.
 
 
 @dataclass(eq=False)
@@ -22,6 +25,7 @@ class Seat:
     pages: list[int] = field(default_factory=list)
     mapped: int = 0  # Pages that the device's page table has.
     prefilled: int = 0  # Tokens whose prefill has been launched.
+    published: int = 0  # Pages that have been offered to the prefix cache.
     in_flight: int = 0  # Launched passes that name this seat and have not been recorded.
     unconfirmed: int = 0  # The most tokens that those passes can emit.
 
@@ -45,7 +49,7 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         self.seats: list[Seat] = []
         self.free_slots = list(range(1, limits.max_batch_size + 1))
-        self.free_pages = list(range(1, limits.pages + 1))  # A heap: low pages first, so few are ever touched.
+        self.pages = PagePool(limits.pages, limits.prefix_cache_tokens // limits.page_size)
 
     @property
     def busy(self) -> bool:
@@ -74,13 +78,9 @@ class Scheduler:
     def admit(self) -> list[Seat]:
         admitted = []
         while self.waiting and (self.free_slots or self.waiting[0].finished):
-            request = self.waiting[0]
-            if not request.finished:
-                pages = self._pages_for(request, 1)
-                if pages + len(self.seats) > len(self.free_pages):  # Leave the others a page each to grow into.
+            if not self.waiting[0].finished:
+                if not (seat := self._seat(self.waiting[0])):
                     break
-                seat = Seat(request, heapq.heappop(self.free_slots), [*request.prompt, *request.tokens])
-                self._grow(seat, pages)
                 self.seats.append(seat)
                 admitted.append(seat)
             self.waiting.popleft()
@@ -97,10 +97,44 @@ class Scheduler:
                 budget -= size
         return chunks
 
+    def publish(self, seat: Seat) -> None:
+        """Let others use the full pages that the host has confirmed. A prompt's count once it has given a token."""
+        request, size = seat.request, self.limits.page_size
+        full = (request.length - 1) // size
+        if full > seat.published and request.length > len(seat.known) and not request.error:
+            keys = self._keys(request)[seat.published : full]
+            for page, key in zip(seat.pages[seat.published :], keys):
+                self.pages.publish(page, key)
+            seat.published = full
+
     def retire(self) -> None:
         """Free what finished requests hold, once no pass in flight names it."""
         for seat in [seat for seat in self.seats if seat.request.finished and not seat.in_flight]:
             self._vacate(seat)
+
+    def _seat(self, request: Request) -> Seat | None:
+        """None if it must wait. Its last token is always prefilled, for the logits."""
+        keys = self._keys(request)[: (request.length - 1) // self.limits.page_size]
+        found, needed = self.pages.find(keys), self._pages_for(request, 1)
+        shared = sum(page not in self.pages.idle for page in found)
+        if needed - shared + len(self.seats) > self.pages.available:  # Leave the others a page each to grow into.
+            return None
+        if (ahead := len(found) + _WORTH_WAITING) <= len(keys):
+            prefilling = (seat.request for seat in self.seats if seat.request.length == len(seat.known))
+            if any(other.page_keys[ahead - 1 : ahead] == [keys[ahead - 1]] for other in prefilling):
+                return None
+        self.pages.hold(found)
+        known, reused = [*request.prompt, *request.tokens], len(found) * self.limits.page_size
+        seat = Seat(request, heapq.heappop(self.free_slots), known, found, prefilled=reused, published=len(found))
+        self._grow(seat, needed)
+        request.cached_tokens = reused if request.cached_tokens is None else request.cached_tokens
+        return seat
+
+    def _keys(self, request: Request) -> list[bytes]:
+        size = self.limits.page_size
+        if self.limits.prefix_cache_tokens and len(request.page_keys) < request.length // size:
+            extend_keys(request.page_keys, [*request.prompt, *request.tokens], size, request.params.cache_salt)
+        return request.page_keys
 
     def _pages_for(self, request: Request, unconfirmed: int) -> int:
         cached = min(request.length + unconfirmed, len(request.prompt) + request.max_tokens) - 1
@@ -108,13 +142,12 @@ class Scheduler:
 
     def _grow(self, seat: Seat, pages: int) -> bool:
         missing = pages - len(seat.pages)
-        if missing > len(self.free_pages):
+        if missing > self.pages.available:
             return False
-        seat.pages += [heapq.heappop(self.free_pages) for _ in range(missing)]
+        seat.pages += self.pages.take(missing)
         return True
 
     def _vacate(self, seat: Seat) -> None:
         self.seats.remove(seat)
         heapq.heappush(self.free_slots, seat.slot)
-        for page in seat.pages:
-            heapq.heappush(self.free_pages, page)
+        self.pages.release(seat.pages)

@@ -13,6 +13,7 @@ class RoundShape(NamedTuple):
     rows: int  # What the target verifies, shared between the requests.
     nodes: int  # The size of each request's tree before it is cut to its share. With 1, nothing is drafted.
     sampler: Sampler = Sampler.GREEDY
+    guided: bool = False  # Some request has a grammar, so the host takes part.
 
     @classmethod
     def plain(cls, requests: int) -> "RoundShape":

@@ -1,7 +1,9 @@
 """Queues of device work, and the way that results return without holding up the next pass."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -9,6 +11,8 @@ import torch
 from torch import Tensor
 
 T = TypeVar("T")
+
+_on_host: ContextVar[Callable[[Callable[[], object]], object]] = ContextVar("on_host", default=operator.call)
 
 
 class Event(Protocol):
@@ -96,17 +100,34 @@ def side_stream(device: torch.device) -> Iterator[None]:
     torch.cuda.synchronize(device)
 
 
+def on_host(step: Callable[[], object]) -> None:
+    """Do `step` here, each time. Under `capture`, that ends one graph and begins another."""
+    _on_host.get()(step)
+
+
 def capture(run: Callable[[], T], device: torch.device, memory: Any = None) -> Callable[[], T]:
-    """`run` as a CUDA graph on the current stream, in the pool `memory`. Each replay fills the same result."""
+    """`run` as CUDA graphs on the current stream, in the pool `memory`. Each replay fills the same result."""
     if device.type != "cuda":
         return run
     run()  # Compiles the kernels and sets up the engines, which cannot be done during capture.
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, memory, torch.cuda.current_stream(), capture_error_mode="thread_local"):
+    steps: list[Callable[[], object]] = []
+    memory = memory or torch.cuda.graph_pool_handle()
+    with contextlib.ExitStack() as capturing:
+
+        def begin_after(step: Callable[[], object] | None) -> None:
+            capturing.close()
+            graph = torch.cuda.CUDAGraph()
+            steps.extend((step, graph.replay) if step else (graph.replay,))
+            stream = torch.cuda.current_stream()
+            capturing.enter_context(torch.cuda.graph(graph, memory, stream, capture_error_mode="thread_local"))
+            capturing.callback(_on_host.reset, _on_host.set(begin_after))
+
+        begin_after(None)
         result = run()
 
     def replay() -> T:
-        graph.replay()
+        for step in steps:
+            step()
         return result
 
     return replay

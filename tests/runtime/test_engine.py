@@ -1,6 +1,7 @@
 """State that outlives a round: slots, pages, chunked prefill, preemption, cancellation and the trailing host."""
 
 import random
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -35,8 +36,10 @@ def counted(prompt, count):
 
 def audit(engine):
     scheduler = engine.scheduler
-    pages = scheduler.free_pages + [page for seat in scheduler.seats for page in seat.pages]
-    assert sorted(pages) == list(range(1, engine.limits.pages + 1))
+    pool = scheduler.pages
+    assert pool.holders == Counter(page for seat in scheduler.seats for page in seat.pages)
+    assert sorted([*pool.free, *pool.idle, *pool.holders]) == list(range(1, engine.limits.pages + 1))
+    assert len(pool.idle) * engine.limits.page_size <= engine.limits.prefix_cache_tokens
     slots = scheduler.free_slots + [seat.slot for seat in scheduler.seats]
     assert sorted(slots) == list(range(1, engine.limits.max_batch_size + 1))
 
@@ -55,6 +58,7 @@ def test_random_traffic_gets_right_answers_and_returns_every_page(seed):
         "max_batch_size": rng.randint(1, 5),
         "max_num_tokens": rng.randint(1, 12),
         "kv_cache_tokens": 4 * rng.randint(6, 20),
+        "prefix_cache_tokens": rng.choice([0, 12, 80]),
     }
     execution = rng.choice([None, like_a_gpu(), shuffled(seed)])
     engine = make_engine(
@@ -62,7 +66,7 @@ def test_random_traffic_gets_right_answers_and_returns_every_page(seed):
     )
     requests = []
     for _ in range(12):
-        prompt = [rng.randrange(32) for _ in range(rng.randint(1, 20))]
+        prompt = counted([rng.randrange(3)], rng.randint(1, 20))
         requests.append(
             submit(engine, prompt, max_tokens=rng.choice([None, 1, 5, 30]), eos=rng.sample(range(32), rng.randrange(2)))
         )

@@ -79,11 +79,17 @@ def make_engine(target, script=None, *, execution=None, clock=float, costs=None,
     return Engine(decoder, shapes, execution, costs=costs and (lambda runner: costs), clock=clock)
 
 
-def submit(engine, prompt=(1,), *, eos=(), decode=None, index=0, **params):
+def submit(engine, prompt=(1,), *, eos=(), decode=None, index=0, grammar=None, **params):
     decode = decode or (lambda tokens: "".join(f"{token} " for token in tokens))
     capacity = engine.limits.capacity
     request = Request(
-        list(prompt), SamplingParams(**params), index=index, end_tokens=eos, capacity=capacity, decode=decode
+        list(prompt),
+        SamplingParams(**params),
+        index=index,
+        end_tokens=eos,
+        capacity=capacity,
+        decode=decode,
+        grammar=grammar,
     )
     engine.add(request)
     return request
@@ -114,5 +120,5 @@ def text(request):
 
 def assert_all_returned(engine):
     scheduler, limits = engine.scheduler, engine.limits
-    assert sorted(scheduler.free_pages) == list(range(1, limits.pages + 1))
+    assert sorted([*scheduler.pages.free, *scheduler.pages.idle]) == list(range(1, limits.pages + 1))
     assert sorted(scheduler.free_slots) == list(range(1, limits.max_batch_size + 1))

@@ -27,6 +27,7 @@ class _GenerationTag(jinja2.ext.Extension):
 class ChatTemplate:
     def __init__(self, source: str, variables: Mapping[str, str]) -> None:
         """`variables` are the tokenizer's named tokens, such as `bos_token`."""
+        self.source = source
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
         )

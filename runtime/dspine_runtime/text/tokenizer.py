@@ -5,13 +5,15 @@ import secrets
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import tokenizers
 
 from ..checkpoints.settings import Settings
 from ..errors import CheckpointError
 from .template import ChatTemplate, Message
+
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
 
 class Tokenizer:
@@ -61,6 +63,17 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         """Control tokens have no text."""
         return self._tokenizer.decode(tokens)
+
+    def reasoning_after(self, prompt: Sequence[int]) -> Literal["open", "possible", "over"]:
+        """A template may open the reasoning itself, close it at once to turn it off, or leave it to the model."""
+        tail = self.decode(prompt[-16:]).rstrip()
+        if tail.endswith(THINK_OPEN):
+            return "open"
+        reasons = self.has_template and THINK_CLOSE in self._template.source
+        return "possible" if reasons and not tail.endswith(THINK_CLOSE) else "over"
+
+    def to_json(self) -> str:
+        return self._tokenizer.to_str()
 
     def _open(self) -> tokenizers.Tokenizer:
         path = self._folder / "tokenizer.json"

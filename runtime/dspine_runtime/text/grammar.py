@@ -1,0 +1,151 @@
+"""Guided decoding on the host: what a request's grammar allows at each node of a tree. llguidance does the parsing."""
+
+import json
+import math
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..params import GuidedDecodingParams
+from .tokenizer import THINK_CLOSE, THINK_OPEN, Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+# With no free whitespace, a model cannot pad for ever, and more of its tokens are forced and so drafted for nothing.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_UNLIKELY = math.log(0.02)  # Nothing is grafted under such a node.
+
+
+class Node(NamedTuple):
+    token: int
+    parent: int
+    score: float
+
+
+def json_rule(schema: Any) -> str:
+    """A JSON schema as the body of a Lark rule."""
+    style = schema.get("x-guidance", {})
+    return "%json " + json.dumps({**schema, "x-guidance": _JSON_STYLE | style if isinstance(style, dict) else style})
+
+
+class Grammar:
+    """One sample's place in its grammar. Only `advance` moves it."""
+
+    def __init__(self, matcher: "LLMatcher", end_token: int) -> None:
+        self._matcher, self._end_token = matcher, end_token
+
+    def copy(self) -> "Grammar":
+        return Grammar(self._matcher.deep_copy(), self._end_token)
+
+    @property
+    def error(self) -> str | None:
+        return _brief(self._matcher.get_error()) if self._matcher.is_error() else None
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+
+    def masks(self, tokens: Sequence[int], parents: Sequence[int], node: int = 0) -> Iterator[tuple[int, bytes]]:
+        """For each node that can be reached, a bit for each token that may follow it."""
+        yield node, self._matcher.compute_bitmask()
+        for child in range(node + 1, len(tokens)):
+            if parents[child] == node and self._enter(tokens[child]):
+                yield from self.masks(tokens, parents, child)
+                self._matcher.rollback(1)
+
+    def amend(self, tree: Sequence[Node], depth: int) -> list[Node]:
+        """As many nodes, best first, without the drafts that are forbidden and with the tokens that are forced."""
+        grown = [tree[0]]
+        self._grow(tree, 0, grown, depth)
+        order = sorted(range(len(grown)), key=lambda node: -grown[node].score)[: len(tree)]
+        places = {node: place for place, node in enumerate(order)}
+        kept = [grown[node]._replace(parent=places[grown[node].parent]) for node in order]
+        taken = {node.token for node in kept[1:] if not node.parent}
+        spare = [Node(token, 0, -math.inf) for token in range(len(tree)) if token not in taken]
+        return [*kept, *spare][: len(tree)]
+
+    def _grow(self, tree: Sequence[Node], old: int | None, grown: list[Node], depth: int) -> None:
+        """Add what lies under the last of `grown`, which was node `old` of `tree` or was grafted."""
+        here, score = len(grown) - 1, grown[-1].score
+        drafts = {} if old is None else _children(tree, old)
+        if forced := self._forced() if depth and score > _UNLIKELY else []:
+            options = [(forced[0], drafts.get(forced[0], (None,))[0], 1.0)]
+        else:
+            allowed = {token: draft for token, draft in drafts.items() if depth and self._allows(token)}
+            left = max(1 - sum(chance for token, (_, chance) in drafts.items() if token not in allowed), 1e-3)
+            options = [(token, node, min(chance / left, 1)) for token, (node, chance) in allowed.items()]
+        for token, node, chance in options:
+            grown.append(Node(token, here, score + math.log(max(chance, 1e-30))))
+            if self._enter(token):
+                self._grow(tree, node, grown, depth - 1)
+                self._matcher.rollback(1)
+
+    def _forced(self) -> list[int]:
+        return [self._end_token] if self._matcher.is_stopped() else self._matcher.compute_ff_tokens()
+
+    def _allows(self, token: int) -> bool:
+        return self._matcher.validate_tokens([token]) == 1
+
+    def _enter(self, token: int) -> bool:
+        """Nothing follows an end token."""
+        return token != self._end_token and self._matcher.try_consume_tokens([token]) == 1
+
+
+def _children(tree: Sequence[Node], parent: int) -> dict[int, tuple[int, float]]:
+    """By token, each child's node and its chance given the parent."""
+    above = tree[parent].score
+    own = ((at, node) for at, node in enumerate(tree) if at and node.parent == parent and node.score > -math.inf)
+    return {node.token: (at, math.exp(node.score - above)) for at, node in own}
+
+
+class GrammarCompiler:
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, end_tokens: Collection[int]) -> None:
+        self._tokenizer, self._vocabulary, self._end_tokens = tokenizer, vocabulary, [*end_tokens]
+
+    def compile(self, guide: GuidedDecodingParams, prompt: Sequence[int]) -> Grammar:
+        """A model that reasons first is held to the guide only afterwards. Raises ValueError."""
+        from llguidance import LLMatcher
+
+        if not self._end_tokens:
+            raise ValueError("guided_decoding needs a model that has an end token")
+        grammars = [{"name": "answer", "lark_grammar": _as_lark(guide)}]
+        if (reasoning := self._tokenizer.reasoning_after(prompt)) != "over":
+            close = self.literal(THINK_CLOSE)
+            rest = f"rest[lazy]: /(.|\\n)*/ {close}" if close.startswith('"') else f"rest: /(.|\\n)*/ {close}"
+            thought = "rest GAP?" if reasoning == "open" else f"({self.literal(THINK_OPEN)} rest GAP?)?"
+            grammars.insert(0, {"lark_grammar": f"start: {thought} @answer\n{rest}\nGAP: /\\n{{1,2}}/"})
+        matcher = LLMatcher(self._lexicon, json.dumps({"grammars": grammars}), log_level=0)
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            raise ValueError(f"guided_decoding cannot be followed: {_brief(matcher.get_error())}")
+        return Grammar(matcher, self._end_tokens[0])
+
+    def literal(self, marker: str) -> str:
+        """How a Lark grammar spells a marker such as `<think>`, which may be one special token or plain text."""
+        tokens = self._lexicon.tokenize_str(marker, parse_special=True)
+        return (
+            f"<[{tokens[0]}]>" if len(tokens) == 1 and self._lexicon.is_special_token(tokens[0]) else json.dumps(marker)
+        )
+
+    @cached_property
+    def _lexicon(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer
+
+        return LLTokenizer(self._tokenizer.to_json(), self._vocabulary, self._end_tokens)
+
+
+def _as_lark(guide: GuidedDecodingParams) -> str:
+    from llguidance import regex_to_lark
+
+    if guide.grammar is not None:
+        return guide.grammar
+    if guide.regex is not None:
+        return f"start: /{regex_to_lark(guide.regex)}/"
+    if guide.choice is not None:
+        return "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(text, ensure_ascii=False) for text in guide.choice)
+    return f"start: {json_rule({'type': 'object'} if guide.json_object else json.loads(guide.json))}"
+
+
+def _brief(error: str) -> str:
+    """llguidance follows its message with the grammar and its own state."""
+    return error.strip().splitlines()[0][:300]

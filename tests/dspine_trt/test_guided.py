@@ -1,0 +1,154 @@
+"""Guided decoding gives the grammar's text, and the same tokens however they are drafted."""
+
+import contextlib
+import json
+import re
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from dspine_runtime import streams
+from dspine_runtime.text.grammar import GrammarCompiler
+from dspine_runtime.text.tokenizer import Tokenizer
+from dspine_trt import GuidedDecodingParams as Guide
+from dspine_trt import SamplingParams
+from tests.support.fakes import drain, fixed, make_engine, outcome, run, submit
+from tests.support.kit import ACCEPTED, CASES, END_TOKENS, J_ANSWER, TARGET, J, ids, kit_engine, open_kit, with_thinking
+from tests.support.streams import like_a_gpu, moved, shuffled
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"capital": {"type": "string", "maxLength": 12}, "large": {"type": "boolean"}},
+    "required": ["capital", "large"],
+    "additionalProperties": False,
+}
+GUIDES = [Guide(json=SCHEMA), Guide(regex=r"The [a-z ]{3,30}/\d\."), Guide(choice=["東京", "Paris", 'a "b"'])]
+TOKENIZER = Tokenizer(TARGET)
+
+
+def compiled(guide, prompt=J):
+    return GrammarCompiler(TOKENIZER, 272, END_TOKENS).compile(guide, prompt)
+
+
+def guided(llm, guide, prompt=J, **params):
+    return llm.generate(prompt, SamplingParams(guided_decoding=guide, **{"max_tokens": 200} | params))
+
+
+@pytest.fixture(scope="module")
+def plain():
+    with open_kit(speculation="off") as llm:
+        yield llm
+
+
+@pytest.mark.parametrize("temperature", [0, 1.5])
+def test_each_kind_of_guide_is_followed(kit, temperature):
+    outputs = [guided(kit, guide, temperature=temperature, seed=0, n=3).outputs for guide in GUIDES]
+    assert all(output.finish_reason == "stop" for samples in outputs for output in samples)
+    assert all([*json.loads(output.text)] == ["capital", "large"] for output in outputs[0])
+    assert all(re.fullmatch(GUIDES[1].regex, output.text) for output in outputs[1])
+    assert all(output.text in GUIDES[2].choice for output in outputs[2])
+
+
+@pytest.mark.parametrize(
+    ("speculation", "execution"), [("chain", None), ("tree", like_a_gpu()), ("tree", shuffled(0)), ("auto", None)]
+)
+def test_speculation_batching_and_preemption_change_no_token(plain, speculation, execution):
+    engine = kit_engine(speculation=speculation, kv_cache_tokens=240, max_num_tokens=40)
+    engine = moved(engine, execution) if execution else engine
+    cases = [(guide, {"temperature": heat, "seed": 3}) for guide in GUIDES for heat in (0, 1)]
+    requests = [submit(engine, J, eos=END_TOKENS, grammar=compiled(guide), **params) for guide, params in cases]
+    beside = run(engine, J, eos=END_TOKENS)
+    assert [request.tokens for request in requests] == [ids(guided(plain, guide, **params)) for guide, params in cases]
+    assert beside.tokens == J_ANSWER
+
+
+def test_forbidden_drafts_neither_pass_nor_move_the_grammar(caplog):
+    a, b, c = TOKENIZER.encode("abc", 9)
+    logits = torch.full((272,), -9.0).index_put((torch.tensor([a, b, c, 258]),), torch.tensor([1.0, 2, 3, 0]))
+    engine = make_engine(fixed(logits), lambda history: [b, c, c])
+    request = submit(engine, eos=END_TOKENS, grammar=compiled(Guide(regex="ab")))
+    drain(engine)
+    assert outcome(request) == ([a, b, 258], "stop") and not caplog.records
+
+
+def test_a_guide_that_allows_the_answer_keeps_its_acceptance(kit):
+    result = guided(kit, Guide(regex=r"[^\n]*"))
+    assert (ids(result), result.speculation.accepted) == (J_ANSWER, ACCEPTED[0])
+
+
+def test_forced_text_is_drafted_whatever_the_drafter_expects(kit):
+    result = guided(kit, Guide(choice=["z" * 47]))
+    assert result.speculation.accepted == [15, 15, 15]
+
+
+def test_logprobs_stay_the_models_own(kit):
+    entry = guided(kit, Guide(choice=["z"]), logprobs=1).outputs[0].logprobs[0]
+    assert entry.logprob < -3 and [*entry.top] == J_ANSWER[:1]
+
+
+def test_the_guide_begins_after_the_reasoning(tmp_path):
+    with open_kit(with_thinking(tmp_path / "target")) as llm:
+        thinking, off = (llm.encode_chat([{"role": "user", "content": "Hi"}], enable_thinking=x) for x in (True, False))
+        compiler = GrammarCompiler(llm.tokenizer, 272, END_TOKENS)
+
+    def allows(prompt, text):
+        grammar = compiler.compile(Guide(choice=["yes"]), prompt)
+        for token in [*TOKENIZER.encode(text, 99), 258]:
+            grammar.advance(token)
+        return not grammar.error
+
+    texts = "yes", "<think>no < maybe</think>\n\nyes", "hm</think>yes", "<think>a</think>no", "no"
+    assert [allows(thinking, text) for text in texts] == [True, True, False, False, False]
+    assert [allows(off, text) for text in texts] == [True, False, False, False, False]
+    assert [allows(thinking + TOKENIZER.encode("<think>\n", 9), text) for text in texts] == [0, 1, 1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("make", "named"),
+    [
+        (lambda: {"guided_decoding": Guide()}, "exactly one"),
+        (lambda: {"guided_decoding": Guide(regex="a", choice=["a"])}, "exactly one"),
+        (lambda: {"guided_decoding": Guide(json="{")}, "json must be a JSON schema"),
+        (lambda: {"guided_decoding": Guide(choice="ab")}, "choice must be a list"),
+        (lambda: {"guided_decoding": Guide(regex="(")}, "guided_decoding cannot be followed"),
+        (lambda: {"guided_decoding": Guide(json={"type": "colour"})}, "colour"),
+        (lambda: {"guided_decoding": Guide(json={"type": "array", "uniqueItems": True})}, "uniqueItems"),
+        (lambda: {"guided_decoding": Guide(json={"$ref": "other.json"})}, "guided_decoding cannot be followed"),
+        (lambda: {"guided_decoding": GUIDES[0], "ignore_eos": True}, "ignore_eos"),
+        (lambda: {"guided_decoding": {"regex": "a"}}, "must be a GuidedDecodingParams"),
+    ],
+)
+def test_a_bad_guide_is_named_and_harms_nothing(kit, make, named):
+    with pytest.raises(ValueError, match=named):
+        kit.generate(J, SamplingParams(**make()))
+    assert kit.generate(J).outputs[0].text == CASES[0]["text"]
+
+
+def test_capture_cuts_a_graph_at_each_step_of_the_host(monkeypatch):
+    log, current = [], []
+
+    @contextlib.contextmanager
+    def recording(graph, *arguments, **options):
+        current.append(graph.work)
+        yield
+        current.pop()
+
+    def graph():
+        work = []
+        return SimpleNamespace(work=work, replay=lambda: log.append("+".join(work)))
+
+    def round_():
+        for name in ("draft", "amend", "select", "verify", "mask", "accept"):
+            if name in ("amend", "mask"):
+                streams.on_host(lambda name=name: log.append(name if not current else "inside a capture"))
+            elif current:
+                current[0].append(name)
+
+    for name, fake in {"graph": recording, "CUDAGraph": graph, "current_stream": object}.items():
+        monkeypatch.setattr(torch.cuda, name, fake)
+    replay = streams.capture(round_, torch.device("cuda"), memory=(0, 1))
+    log.clear()
+    replay()
+    streams.on_host(lambda: log.append("at once"))
+    assert log == ["draft", "amend", "select+verify", "mask", "accept", "at once"]
