@@ -7,8 +7,8 @@ demo: .venv/installed
 	$(BIN)/dspine-build --output demo.dspine
 	$(BIN)/dspine generate --model demo.dspine --show-drafts --max-tokens 200 "Write a Python function that reverses a string."
 
-test: .venv/installed
-	$(BIN)/pytest -n auto --maxprocesses 4
+test: .venv/installed .venv/triton
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -20,3 +20,7 @@ lint: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --prefer-binary --constraint constraints.txt --editable '.[bench,dev,rtx]'
 	touch $@
+
+# A real tritonserver, and the NumPy that its Python backend needs. `dspine serve --triton` looks here.
+.venv/triton: | .venv/installed
+	$(BIN)/pip install --quiet --no-deps --target $@ nvidia-pytriton==0.7.0 numpy==1.26.4

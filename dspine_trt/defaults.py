@@ -13,3 +13,9 @@ def with_defaults(model: Source | None, draft: Source | None) -> tuple[Source, S
     """The default target gets the packaged drafter, whether or not it was named."""
     model = TARGET if model is None else model
     return model, DRAFTER if draft is None and model == TARGET else draft
+
+
+def public_name(source: str) -> str:
+    """A hub id, or the last part of a path."""
+    path = Path(source).expanduser()
+    return path.resolve().name if path.exists() or path.is_absolute() else source

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Generator, Iterator, Sequen
 from typing import Any
 
 from dspine_runtime.errors import GenerationError
-from dspine_runtime.request import Progress, Request
+from dspine_runtime.request import FinishReason, Progress, Request
 
 from .outputs import CompletionOutput, RequestOutput
 
@@ -24,7 +24,7 @@ class Generation:
         prompt: str | None,
         requests: Sequence[Request],
         streaming: bool,
-        abort: Callable[[Sequence[Request]], None],
+        abort: Callable[[Sequence[Request], FinishReason], None],
     ) -> None:
         self.request_id, self.requests = next(_ids), requests
         self._prompt, self._streaming, self._abort, self._submitted = prompt, streaming, abort, time.perf_counter()
@@ -46,9 +46,9 @@ class Generation:
         outputs = [CompletionOutput(request, mark, self._submitted) for request, mark in zip(self.requests, marks)]
         return RequestOutput(self.request_id, self._prompt, self.requests[0].prompt, outputs)
 
-    def abort(self) -> None:
-        """What is unfinished ends as `cancelled`, with the tokens that it has."""
-        self._abort(self.requests)
+    def abort(self, reason: FinishReason = "cancelled") -> None:
+        """What is unfinished ends for that reason, with the tokens that it has."""
+        self._abort(self.requests, reason)
 
     def wait(self, timeout: float | None = None) -> None:
         done = threading.Event()

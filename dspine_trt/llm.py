@@ -14,10 +14,10 @@ from dspine_runtime.errors import GenerationError
 from dspine_runtime.loading import Setup, load_engine
 from dspine_runtime.options import settle
 from dspine_runtime.params import SamplingParams
-from dspine_runtime.request import Request
+from dspine_runtime.request import FinishReason, Request
 from dspine_runtime.text.template import Message
 from dspine_runtime.text.tokenizer import Tokenizer
-from dspine_runtime.worker import Worker
+from dspine_runtime.worker import Status, Worker
 
 from .admission import Admission, as_list
 from .defaults import Source, with_defaults
@@ -85,6 +85,7 @@ class LLM:
     def _start(self, target: TargetCheckpoint, tokenizer: Tokenizer, engine: Engine, setup: Setup) -> None:
         self.tokenizer, self.setup, self.limits, self._worker = tokenizer, setup, engine.limits, Worker(engine)
         self._admission, self._generation = Admission(target, tokenizer, engine.limits), target.generation
+        self.grammars, self.end_tokens = self._admission.grammars, target.end_tokens
         self._finalizer = weakref.finalize(self, self._worker.close)
 
     @overload
@@ -127,9 +128,21 @@ class LLM:
         self, inputs: Prompt, sampling_params: SamplingParams | None = None, streaming: bool = False
     ) -> Generation:
         """Start one prompt, and return at once."""
-        generation = self._admit(inputs, sampling_params, streaming)
-        self._worker.submit(generation.requests)
+        self.submit([generation := self.prepare(inputs, sampling_params, streaming)])
         return generation
+
+    def prepare(self, inputs: Any, sampling_params: Any = None, streaming: bool = False) -> Generation:
+        """The first half of `generate_async`: every check, with nothing started."""
+        requests = self._admission.requests(inputs, sampling_params)
+        return Generation(inputs if isinstance(inputs, str) else None, requests, streaming, self._abort)
+
+    def submit(self, generations: Sequence[Generation]) -> None:
+        """The second half. They reach the engine together."""
+        self._worker.submit([request for generation in generations for request in generation.requests])
+
+    @property
+    def status(self) -> Status:
+        return self._worker.status
 
     def recommended_params(self, **given: Any) -> SamplingParams:
         """`SamplingParams(**given)`, with what is unset taken from the model's `generation_config.json`."""
@@ -160,11 +173,11 @@ class LLM:
         generations = []
         for index, (prompt, own) in enumerate(zip(prompts, each)):
             try:
-                generations.append(self._admit(prompt, own, streaming=False))
+                generations.append(self.prepare(prompt, own))
             except ValueError as error:
                 raise error if len(prompts) == 1 else ValueError(f"inputs[{index}]: {error}") from None
         requests = [request for generation in generations for request in generation.requests]
-        self._worker.submit(requests)
+        self.submit(generations)
         try:
             for generation in generations:
                 generation.wait()
@@ -176,10 +189,6 @@ class LLM:
             raise GenerationError(errors[0], results)
         return results
 
-    def _admit(self, prompt: Any, params: Any, streaming: bool) -> Generation:
-        requests = self._admission.requests(prompt, params)
-        return Generation(prompt if isinstance(prompt, str) else None, requests, streaming, self._abort)
-
-    def _abort(self, requests: Sequence[Request]) -> None:
+    def _abort(self, requests: Sequence[Request], reason: FinishReason) -> None:
         """A generation holds this bound method, and so keeps the engine alive."""
-        self._worker.abort(requests)
+        self._worker.abort(requests, reason)

@@ -52,6 +52,10 @@ class CompletionOutput:
         return None if self._logprobs is None else self._logprobs[: self.progress.tokens]
 
     @property
+    def logprobs_diff(self) -> list[TokenLogprob] | None:
+        return None if self._logprobs is None else self._logprobs[self._since.tokens : self.progress.tokens]
+
+    @property
     def cumulative_logprob(self) -> float | None:
         return None if self.logprobs is None else sum(entry.logprob for entry in self.logprobs)
 

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from dspine_runtime.limits import CPU_NUM_TOKENS, DEFAULT_BATCH_SIZE, DEFAULT_NUM_TOKENS
 
 from ..defaults import TARGET
+from ..serve.options import ServiceOptions
 from ..shapes import SHAPES
 
 Options = dict[str, tuple[Callable[[str], Any], str]]
@@ -67,6 +68,23 @@ BUILD: Options = {
     **LIMITS,
 }
 
+SERVICE: Options = {
+    "max_queue": (int, f"samples that may wait beyond a full batch (default: {ServiceOptions.max_queue})"),
+    "max_body_bytes": (int, f"in a request (default: {ServiceOptions.max_body_bytes})"),
+    "max_tokens": (int, "the output length of a request that gives none"),
+    "thinking": (bool, "the template's enable_thinking, for a request that does not say"),
+    "timeout": (float, "the seconds allowed to a request that gives none"),
+    "stall_seconds": (float, f"a round this long is unhealthy (default: {ServiceOptions.stall_seconds})"),
+}
+OPENAI: Options = {
+    "api_key": (str, "require this bearer token; DSPINE_API_KEY sets it without showing it to other users"),
+    "served_model_name": (str, "(default: the hub id, or the folder's name)"),
+}
+TRITON: Options = {
+    "grpc_port": (int, "(default: the port after --port)"),
+    "metrics_port": (int, "(default: the one after that)"),
+    "instances": (int, "copies of the model on each GPU, or on the CPU (default: 1)"),
+}
 TRAIN_DATA: Options = {
     "own_share": (float, "the part of the corpus that comes from your files, while they last (default: 0.5)"),
     "corpus": (str, "a folder in which to keep the corpus, for other runs to use too"),
@@ -165,6 +183,14 @@ def dspine_parser() -> argparse.ArgumentParser:
     _add(bench, "sampling", SAMPLER)
     bench.set_defaults(seed=0)
 
+    serve = command("serve", "serve the OpenAI API, or Triton Inference Server's")
+    serve.add_argument("--triton", action="store_true", help="start tritonserver instead")
+    serve.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    serve.add_argument("--port", type=int, default=8000, metavar="N", help="for HTTP (default: 8000)")
+    serve.add_argument("--drain-seconds", type=int, default=30, metavar="N", help="allowed after SIGTERM (default: 30)")
+    for title, options in {"model": MODEL | ENGINE, "requests": SERVICE, "OpenAI": OPENAI, "Triton": TRITON}.items():
+        _add(serve, title, options)
+
     train = command("train", "make a drafter for a model; run it again to resume")
     train.add_argument("--target", default=TARGET, help=f"the model's folder or hub id (default: {TARGET})")
     train.add_argument("--output", metavar="DIR", required=True, help="the drafter's folder")
@@ -188,6 +214,8 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--draft", help="the drafter's folder or hub id (default: the packaged one)")
     parser.add_argument("--output", metavar="DIR", help="the bundle to write (default: the target's name + .dspine)")
     parser.add_argument("--rebuild", metavar="BUNDLE", help="build a bundle's engines again, from its own models")
+    parser.add_argument("--triton-repository", metavar="DIR", help="also write a Triton model repository")
+    parser.add_argument("--bundle", help="write the repository for this bundle, and build nothing")
     _add(parser, "engines", BUILD)
     return parser
 

@@ -12,7 +12,9 @@ from rich import filesize
 from rich.console import Console
 
 from dspine_build.builder import build
+from dspine_build.triton_repository import check_vacant, write_repository
 from dspine_runtime.bundle import Bundle
+from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_runtime.errors import BuildError
 
 from ..defaults import Source, with_defaults
@@ -21,6 +23,22 @@ from .display import print_rows
 
 
 def run(arguments: Namespace) -> None:
+    repository = Path(arguments.triton_repository).expanduser() if arguments.triton_repository else None
+    if repository:
+        check_vacant(repository)
+    if arguments.bundle:
+        others = [name for name, value in vars(arguments).items() if value is not None]
+        if set(others) != {"bundle", "triton_repository"}:
+            raise ValueError("--bundle goes with --triton-repository, and with nothing else")
+        Checkpoints.open(bundle := Bundle(Path(arguments.bundle).expanduser()).folder, None)
+    else:
+        bundle = _build(arguments)
+    if repository:
+        write_repository(Bundle(bundle), repository)
+        print(f"Wrote {repository}, for {shlex.join(['tritonserver', f'--model-repository={repository}'])}")
+
+
+def _build(arguments: Namespace) -> Path:
     options, started = given(arguments, BUILD), time.perf_counter()
     target: Source
     if arguments.rebuild:
@@ -52,6 +70,7 @@ def run(arguments: Namespace) -> None:
         rows["parity"] = built.parity or "not run, for want of a suitable GPU; it is checked at each load"
     rows["limits"] = ", ".join(f"{name} {value}" for name, value in manifest.limits.items())
     print_rows(rows | {"try it": shlex.join(["dspine", "chat", "--model", str(output)])})
+    return output
 
 
 @contextlib.contextmanager

@@ -4,10 +4,11 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from pathlib import Path
 
 from dspine_runtime.checkpoints.dspine import MAX_BLOCK
 from dspine_runtime.errors import check_integer, check_number
+
+from ..defaults import public_name
 
 _AMOUNT = r"(\d+(?:\.\d+)?)\s*(s|m|h|d)(?:ec(?:ond)?|in(?:ute)?|(?:ou)?r|ay)?s?\s*"
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -71,9 +72,3 @@ class TrainOptions:
             shown = map(public_name, values) if field.name in _PLACES else values
             words += [f"--{'' if value else 'no-'}{flag}"] if isinstance(value, bool) else [f"--{flag}", *shown]
         return shlex.join(words)
-
-
-def public_name(source: str) -> str:
-    """A hub id, or the last part of a path."""
-    path = Path(source).expanduser()
-    return path.resolve().name if path.exists() or path.is_absolute() else source

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from dspine_runtime.checkpoints.dspine import DSpineConfig
 
-from .options import TrainOptions, public_name
+from ..defaults import public_name
+from .options import TrainOptions
 
 _BAR = 40
 

@@ -18,6 +18,7 @@ _INTEGERS: dict[str, tuple[float, ...]] = {
     "min_tokens": (0,),
     "n": (1, MAX_SAMPLES),
     "top_k": (0,),
+    "max_draft_tokens": (0,),
     "seed": (-(2**63), 2**64 - 1),
     "logprobs": (0, MAX_LOGPROBS),
 }
@@ -80,6 +81,7 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = None
     logprobs: int | None = None
     speculation: bool = True
+    max_draft_tokens: int | None = None
     guided_decoding: GuidedDecodingParams | None = None
     cache_salt: str | None = None
 
@@ -95,6 +97,8 @@ class SamplingParams:
         for name in ("ignore_eos", "speculation"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r:.60}")
+        if self.max_draft_tokens == 0:
+            self._set("speculation", False)
         if self.guided_decoding is not None:
             if not isinstance(self.guided_decoding, GuidedDecodingParams):
                 raise ValueError(f"guided_decoding must be a GuidedDecodingParams, not {self.guided_decoding!r:.60}")

@@ -84,7 +84,7 @@ class SlotState:
         tokens = self.tokens[slot, : len(known)].copy_(upload(known, self.device))
         self.lengths[slot].fill_(len(known) - 1)
         self.remaining[slot].fill_(request.max_tokens - (len(known) - prompt))
-        self.widths[slot].fill_(MAX_NODES if params.speculation else 1)
+        self.widths[slot].fill_(min(params.max_draft_tokens or MAX_NODES, MAX_NODES) + 1 if params.speculation else 1)
         self.keys[slot] = upload(request.key, self.device)
         controls = Controls(
             temperature=params.effective_temperature,

@@ -4,14 +4,25 @@ import logging
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from .device import release_cpu_threads
 from .engine import Engine
 from .errors import GenerationError
-from .request import Request
+from .request import FinishReason, Request
 
 log = logging.getLogger(__name__)
+
+
+class Status(NamedTuple):
+    waiting: int = 0
+    running: int = 0
+    held: float = 0  # The share of the cache that running requests hold.
+    kept: float = 0  # The share that is kept for later prompts.
+    step_seconds: float = 0  # How long the step under way has taken.
+    failure: str | None = None  # Why it takes no more requests.
 
 
 class Worker:
@@ -22,8 +33,18 @@ class Worker:
         self._inbox: queue.SimpleQueue[tuple[Callable[[Request], None], Sequence[Request]]] = queue.SimpleQueue()
         self._lock = threading.Lock()  # Makes it certain that a submitted request is either refused or ended.
         self._refusal: str | None = None
+        self._load, self._step_began = Status(), 0.0
+        self._submitted = self._received = 0  # What lies between them waits in the inbox.
         self._thread = threading.Thread(target=self._serve, name="dspine-engine", daemon=True)
         self._thread.start()
+
+    @property
+    def status(self) -> Status:
+        began = self._step_began
+        waiting = self._submitted - self._received + self._load.waiting
+        return self._load._replace(
+            waiting=waiting, step_seconds=began and time.monotonic() - began, failure=self._refusal
+        )
 
     def submit(self, requests: Sequence[Request]) -> None:
         """The requests reach the engine together."""
@@ -33,10 +54,11 @@ class Worker:
         with self._lock:
             if self._refusal:
                 raise GenerationError(self._refusal)
-            self._inbox.put((self._engine.add, requests))
+            self._submitted += len(requests)
+            self._inbox.put((self._receive, requests))
 
-    def abort(self, requests: Sequence[Request]) -> None:
-        self._inbox.put((_cancel, requests))
+    def abort(self, requests: Sequence[Request], reason: FinishReason = "cancelled") -> None:
+        self._inbox.put((lambda request: request.end(reason), requests))
 
     def close(self) -> None:
         """Cancel what is unfinished, and wait for the device."""
@@ -56,10 +78,10 @@ class Worker:
                 if not engine.busy:
                     release_cpu_threads()
                 self._empty_inbox(wait=not engine.busy)
-                engine.step()
+                self._step(engine)
             self._empty_inbox()
             for request in engine.requests():
-                _cancel(request)
+                request.end("cancelled")
             while engine.busy:
                 engine.step()
         except Exception as error:
@@ -71,12 +93,21 @@ class Worker:
         finally:
             del self._engine  # Frees the weights and the caches, though results may still refer to this worker.
 
+    def _receive(self, request: Request) -> None:
+        self._engine.add(request)
+        self._load, self._received = self._load._replace(waiting=self._load.waiting + 1), self._received + 1
+
+    def _step(self, engine: Engine) -> None:
+        self._step_began = time.monotonic()
+        try:
+            engine.step()
+        finally:
+            scheduler, pages = engine.scheduler, engine.limits.pages
+            shares = len(scheduler.pages.holders) / pages, len(scheduler.pages.idle) / pages
+            self._load, self._step_began = Status(len(scheduler.waiting), len(scheduler.seats), *shares), 0.0
+
     def _empty_inbox(self, *, wait: bool = False) -> None:
         while wait or not self._inbox.empty():
             (action, requests), wait = self._inbox.get(), False
             for request in requests:
                 action(request)
-
-
-def _cancel(request: Request) -> None:
-    request.end("cancelled")

@@ -127,6 +127,10 @@ class GrammarCompiler:
             f"<[{tokens[0]}]>" if len(tokens) == 1 and self._lexicon.is_special_token(tokens[0]) else json.dumps(marker)
         )
 
+    def token_bytes(self, token: int) -> bytes:
+        """They may be part of a character."""
+        return self._lexicon.decode_bytes([token])
+
     @cached_property
     def _lexicon(self) -> "LLTokenizer":
         from llguidance import LLTokenizer

@@ -1,0 +1,118 @@
+"""What the servers cost, and what the prefix cache and a JSON schema do, on the default pair.
+
+    python benchmarks/serving.py [servers] [prefix] [guided]
+
+The client is in this process, and so shares the machine. Contenders take turns, prompt by prompt.
+"""
+
+import contextlib
+import json
+import secrets
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from statistics import median
+
+from dspine_trt import LLM, GuidedDecodingParams, SamplingParams
+from dspine_trt.prompts import BUILT_IN, Conversation
+from dspine_trt.statistics import Speculation
+
+TOKENS = 96
+FIELDS = {
+    "a doctor in Lyon": {"name": "string", "age": "integer", "city": "string", "speciality": "string"},
+    "a novel": {"title": "string", "author": "string", "year": "integer", "summary": "string"},
+    "a laptop for sale": {"product": "string", "price": "number", "in_stock": "boolean", "description": "string"},
+    "today's weather in Oslo": {"city": "string", "temperature": "number", "conditions": "string"},
+    "a recipe for soup": {"name": "string", "minutes": "integer", "instructions": "string"},
+    "a bug report": {"title": "string", "severity": "string", "steps": "string", "fixed": "boolean"},
+}
+
+
+@contextlib.contextmanager
+def served(*flags: str, ready: str) -> Iterator[str]:
+    with contextlib.ExitStack() as stack:
+        ports = [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(3)]
+    others = [f"--grpc-port={ports[1]}", f"--metrics-port={ports[2]}"] if flags else []
+    with subprocess.Popen(
+        [sys.executable, "-m", "dspine_trt", "serve", f"--port={ports[0]}", *flags, *others]
+    ) as server:
+        try:
+            while server.poll() is None:
+                with contextlib.suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{ports[0]}{ready}"):
+                    break
+                time.sleep(0.2)
+            yield f"http://127.0.0.1:{ports[0]}"
+        finally:
+            server.terminate()
+
+
+def stream(url: str, encode: Callable[[Conversation], object], messages: Conversation) -> None:
+    body = {"messages": encode(messages), "stream": True, "max_tokens": TOKENS, "ignore_eos": True}
+    with urllib.request.urlopen(url, json.dumps(body | {"cache_salt": secrets.token_hex()}).encode()) as response:
+        if any(b'"error":' in line for line in response):
+            raise RuntimeError(f"{url} failed")
+
+
+def servers() -> None:
+    def direct(messages: Conversation) -> None:
+        llm.chat(messages, SamplingParams(max_tokens=TOKENS, ignore_eos=True, cache_salt=secrets.token_hex()))
+
+    with LLM() as llm, served(ready="/health") as openai, served("--triton", ready="/v2/health/ready") as triton:
+        contenders = {
+            "in process": direct,
+            "OpenAI": partial(stream, f"{openai}/v1/chat/completions", list),
+            "Triton": partial(stream, f"{triton}/v2/models/dspine/generate_stream", json.dumps),
+        }
+        for clients, batches in ((1, [[x] for x in BUILT_IN * 2]), (12, [BUILT_IN * 2] * 2)):
+            seconds = dict.fromkeys(contenders, 0.0)
+            with ThreadPoolExecutor(clients) as pool:
+                for batch in batches:
+                    for name, ask in contenders.items():
+                        began = time.perf_counter()
+                        list(pool.map(ask, batch))
+                        seconds[name] += time.perf_counter() - began
+            for name, spent in seconds.items():
+                speed, ratio = TOKENS * sum(map(len, batches)) / spent, seconds["in process"] / spent
+                print(f"{clients} at once, {name}: {speed:.0f} tokens/s, {ratio:.2f} of in process")
+
+
+def prefix() -> None:
+    with LLM() as llm:
+        document = llm.tokenizer.encode(" ".join(messages[0]["content"] for messages in BUILT_IN * 30), 8192)[:2000]
+        questions, waits = [llm.encode_chat(messages)[-24:] for messages in BUILT_IN[:2]], []
+        for salt in "abc":
+            results = [llm.generate(document + x, SamplingParams(max_tokens=1, cache_salt=salt)) for x in questions]
+            waits.append([result.outputs[0].timing.time_to_first_token for result in results])
+    cold, warm = map(median, zip(*waits))
+    print(
+        f"first token after 2,000 shared tokens and 24 new: {cold:.2f} s cold, {warm:.3f} s cached, {cold / warm:.0f}x"
+    )
+
+
+def guided() -> None:
+    chats, guides = [], []
+    for subject, fields in FIELDS.items():
+        chats.append([{"role": "user", "content": f"Describe {subject} as a JSON object with {', '.join(fields)}."}])
+        properties = {name: {"type": kind} for name, kind in fields.items()}
+        schema = {"type": "object", "properties": properties, "required": [*fields], "additionalProperties": False}
+        guides.append(GuidedDecodingParams(json=schema))
+    for speculation in ("chain", "tree"):
+        with LLM(speculation=speculation) as llm:
+            for name, each in (("unguided", [None] * len(guides)), ("guided", guides)):
+                results = [
+                    llm.chat(x, SamplingParams(max_tokens=TOKENS, guided_decoding=y)) for x, y in zip(chats, each)
+                ]
+                length = Speculation([round_ for x in results for round_ in x.speculation.rounds]).acceptance_length
+                pace = median(result.outputs[0].timing.time_per_token for result in results)
+                print(f"{speculation}, {name}: {length:.2f} tokens a round, {1000 * pace:.1f} ms a token")
+
+
+if __name__ == "__main__":
+    parts = {"servers": servers, "prefix": prefix, "guided": guided}
+    for part in sys.argv[1:] or parts:
+        parts[part]()

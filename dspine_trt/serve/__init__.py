@@ -1,0 +1,1 @@
+"""The two servers. Each translates its protocol, and `Service` does the rest."""

@@ -1,0 +1,26 @@
+"""The metrics, kept by prometheus_client."""
+
+from typing import Any
+
+import prometheus_client as prometheus
+
+from ..metrics import METRICS
+
+
+class PrometheusSink:
+    def __init__(self) -> None:
+        self._registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=self._registry)
+        self._record: dict[tuple[str, str | None], Any] = {}
+        kinds = {"counter": "inc", "gauge": "set", "histogram": "observe"}
+        for name, (kind, description, buckets, outcomes) in METRICS.items():
+            options = {"buckets": buckets} if buckets else {"labelnames": ["outcome"] * any(outcomes)}
+            family = getattr(prometheus, kind.title())(name, description, registry=self._registry, **options)
+            for outcome in outcomes:
+                self._record[name, outcome] = getattr(family.labels(outcome) if outcome else family, kinds[kind])
+
+    def __call__(self, name: str, value: float, outcome: str | None = None) -> None:
+        self._record[name, outcome](value)
+
+    def render(self) -> bytes:
+        return prometheus.generate_latest(self._registry)

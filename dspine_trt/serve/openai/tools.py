@@ -1,0 +1,60 @@
+"""Tools as a request gives them, and the grammar that holds a model to calling them in Qwen's format."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dspine_runtime.text.grammar import json_rule
+
+CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
+
+
+@dataclass(frozen=True)
+class Tools:
+    functions: Sequence[dict[str, Any]]  # Those that may be called.
+    required: bool
+    several: bool
+
+    @classmethod
+    def read(cls, tools: Any, choice: Any, parallel: bool) -> "Tools | None":
+        """None if no call is wanted."""
+        if not isinstance(tools or [], list):
+            raise ValueError("tools must be a list")
+        functions = [_function(tool, f"tools[{index}]") for index, tool in enumerate(tools or [])]
+        match choice:
+            case None | "auto" | "none":
+                return cls(functions, False, parallel) if functions and choice != "none" else None
+            case "required" if functions:
+                return cls(functions, True, parallel)
+            case {"type": "function", "function": {"name": name}} if any(x["name"] == name for x in functions):
+                return cls([function for function in functions if function["name"] == name], True, False)
+        raise ValueError(f"tool_choice must be none, auto, or with tools required or one of them, not {choice!r:.80}")
+
+    def grammar(self, literal: Callable[[str], str], answer: Any) -> str | None:
+        """`answer` is the JSON schema of a reply that calls nothing, if it has one. None leaves the model free."""
+        if not (self.required or answer is not None or any(function.get("strict") for function in self.functions)):
+            return None
+        opening, rules = literal(CALL_OPEN), []
+        for index, function in enumerate(self.functions):
+            start = json.dumps(f'{{"name": {json.dumps(function["name"])}, "arguments": ')
+            schema = {"type": "object"} | (function.get("parameters") or {"additionalProperties": False})
+            rules += [f'f{index}: {start} a{index} "}}"', f"a{index}: {json_rule(schema)}"]
+        calls = f'call ("\\n" {opening} call)*' if self.several else "call"
+        if self.required:
+            start = f"{opening} {calls}"
+        elif answer is not None:
+            start = f"{opening} {calls} | answer\nanswer: {json_rule(answer)}"
+        else:
+            lazy = "[lazy]" * opening.startswith('"')
+            start = f"TEXT | before {calls}\nbefore{lazy}: TEXT {opening}\nTEXT: /(.|\\n)*/"
+        choices = " | ".join(f"f{index}" for index in range(len(self.functions)))
+        return "\n".join((f"start: {start}", f'call: "\\n" ({choices}) "\\n" {literal(CALL_CLOSE)}', *rules))
+
+
+def _function(tool: Any, where: str) -> dict[str, Any]:
+    match tool:
+        case {"type": "function", "function": {"name": str(name)} as function} if name:
+            if isinstance(function.get("parameters") or {}, dict):
+                return function  # type: ignore[return-value]
+    raise ValueError(f"{where} must have type function, and a function with a name and a JSON schema as parameters")

@@ -1,0 +1,25 @@
+"""What an operator may set, for either server."""
+
+from dataclasses import dataclass
+
+from dspine_runtime.errors import check_integer, check_number
+
+MAX_SECONDS = 10**7
+
+
+@dataclass(frozen=True)
+class ServiceOptions:
+    max_queue: int = 256  # Samples that may wait, beyond a full batch.
+    max_body_bytes: int = 8 << 20
+    max_tokens: int | None = None  # This, `thinking` and `timeout` are for requests that do not say.
+    thinking: bool | None = None
+    timeout: float | None = None
+    stall_seconds: float = 120
+
+    def __post_init__(self) -> None:
+        for name, least in (("max_queue", 0), ("max_body_bytes", 1), ("max_tokens", 1)):
+            if getattr(self, name) is not None:
+                check_integer(name, getattr(self, name), least)
+        for name in ("timeout", "stall_seconds"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), 0.001, MAX_SECONDS)

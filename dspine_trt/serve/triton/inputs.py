@@ -1,0 +1,108 @@
+"""From a request's tensors, named as in TensorRT-LLM's `tensorrt_llm_bls`, to what `Service` takes."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from dspine_runtime.params import GuidedDecodingParams
+
+from ..service import Ask
+
+_SAME_NAME = (
+    *("max_tokens", "temperature", "top_k", "min_p", "seed", "ignore_eos", "speculation", "cache_salt"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
+_NEUTRAL = {
+    "beam_width": 1,
+    "length_penalty": 1,
+    **dict.fromkeys(("return_context_logits", "return_generation_logits", "use_draft_logits"), False),
+}
+_LISTS = ("stop_words", "bad_words")
+
+Row = dict[str, Any]
+
+
+def read_rows(tensors: Mapping[str, np.ndarray], parameters: Mapping[str, Any], most_bytes: int) -> list[Row]:
+    """One for each prompt of the batch. An empty string counts as absent, as clients mean it."""
+    if unknown := [name for name in parameters if not name.startswith("triton_")]:
+        raise ValueError(f"{unknown[0]:.80} is not an input of this model")
+    if sum(len(text) for tensor in tensors.values() if tensor.dtype == object for text in tensor.flat) > most_bytes:
+        raise ValueError(f"the request's text is over this server's limit of {most_bytes} bytes")
+    rows: list[Row] = [{} for _ in range(max(map(len, tensors.values()), default=1))]
+    for name, tensor in tensors.items():
+        for row, values in zip(rows, tensor.tolist()):
+            try:
+                values = [value.decode() if isinstance(value, bytes) else value for value in values if value != b""]
+            except UnicodeDecodeError:
+                raise ValueError(f"{name} is not UTF-8") from None
+            if values:
+                row[name] = values if name in _LISTS else values[0]
+    if len({row.get("stream", False) for row in rows}) > 1:
+        raise ValueError("stream must be the same for the whole batch")
+    return rows
+
+
+def as_ask(row: Row) -> Ask:
+    for name, neutral in _NEUTRAL.items():
+        if row.get(name, neutral) != neutral:
+            raise ValueError(f"{name} is supported only as {json.dumps(neutral)}")
+    if "bad_words" in row:
+        raise ValueError("bad_words is not supported")
+    if ("text_input" in row) == ("messages" in row):
+        raise ValueError("give either text_input or messages, and not empty")
+    if "messages" not in row and "chat_template_kwargs" in row:
+        raise ValueError("chat_template_kwargs needs messages")
+    if "messages" in row and row.get("exclude_input_in_output") is False:
+        raise ValueError("exclude_input_in_output cannot be false with messages")
+    top_p = row.get("top_p")
+    sampling = {name: row.get(name) for name in _SAME_NAME} | {
+        "top_p": None if top_p == 0 and row.get("top_k") else top_p,  # Beside top_k, TensorRT-LLM reads 0 as unset.
+        "min_tokens": row.get("min_tokens", row.get("min_length")),
+        "n": row.get("num_return_sequences"),
+        "stop": row.get("stop_words"),
+        "stop_token_ids": [row["end_id"]] if row.get("end_id", -1) >= 0 else None,
+        "logprobs": 0 if row.get("return_log_probs") else None,
+        "max_draft_tokens": row.get("num_draft_tokens"),
+        "guided_decoding": _guide(row),
+    }
+    messages, template = _json(row, "messages", list), _json(row, "chat_template_kwargs", dict)
+    return Ask(
+        row.get("text_input"), messages, template or {}, sampling, row.get("timeout_seconds"), row.get("stream", False)
+    )
+
+
+def _guide(row: Row) -> GuidedDecodingParams | None:
+    from llguidance.gbnf_to_lark import gbnf_to_lark
+
+    match row.get("guided_decoding_guide_type"), row.get("guided_decoding_guide"):
+        case None, None:
+            return None
+        case "json", None:
+            return GuidedDecodingParams(json_object=True)
+        case "json_schema", str(guide):
+            return GuidedDecodingParams(json=guide)
+        case "regex", str(guide):
+            return GuidedDecodingParams(regex=guide)
+        case "choice", str():
+            return GuidedDecodingParams(choice=_json(row, "guided_decoding_guide", list))
+        case "lark_grammar", str(guide):
+            return GuidedDecodingParams(grammar=guide)
+        case "ebnf_grammar", str(guide):
+            try:
+                return GuidedDecodingParams(grammar=gbnf_to_lark(guide))
+            except Exception as error:  # The library raises nothing narrower.
+                raise ValueError(f"guided_decoding_guide is not valid EBNF: {error}") from None
+    kinds = "json_schema, regex, choice, ebnf_grammar or lark_grammar"
+    raise ValueError(f"guided_decoding_guide_type must be json alone, or with guided_decoding_guide {kinds}")
+
+
+def _json(row: Row, name: str, kind: type) -> Any:
+    try:
+        value = json.loads(row[name]) if name in row else None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{name} is not valid JSON: {error}") from None
+    if name in row and not isinstance(value, kind):
+        raise ValueError(f"{name} must be a JSON {'array' if kind is list else 'object'}")
+    return value

@@ -1,0 +1,3 @@
+"""Triton loads this class."""
+
+from dspine_trt.serve.triton.model import TritonPythonModel  # noqa: F401

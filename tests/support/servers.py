@@ -1,0 +1,95 @@
+"""Servers for tests, all on loopback."""
+
+import contextlib
+import os
+import re
+import socket
+import subprocess
+import sys
+import threading
+import time
+import urllib.error
+import urllib.request
+from types import SimpleNamespace
+
+from tests.support.kit import DRAFTER, ROOT, TARGET, edited
+
+PAIR = ["--model", str(TARGET), "--draft", str(DRAFTER), "--device", "cpu", "--speculation", "chain"]
+PATHS = [ROOT / folder for folder in (".", "plugins", "runtime", "build")]
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def fetch(url, data=None, headers=()):
+    """The status and the text. The status is 0 if nothing listens."""
+    try:
+        with _DIRECT.open(urllib.request.Request(url, data, dict(headers)), timeout=60) as response:
+            return response.status, response.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read().decode()
+    except OSError:
+        return 0, ""
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.02)
+    return result
+
+
+def metric(url, name, label=""):
+    """The value of each series."""
+    lines = (re.fullmatch(rf"{name}(\{{.*\}})? (\S+)", line) for line in fetch(f"{url}/metrics")[1].splitlines())
+    return [float(line[2]) for line in lines if line and label in (line[1] or "")]
+
+
+@contextlib.contextmanager
+def command(*arguments, ready, paths=()):
+    """`dspine serve`, once `ready` answers."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [*paths, *PATHS])), "OMP_NUM_THREADS": "1"}
+    with subprocess.Popen(
+        [sys.executable, "-m", "dspine_trt", "serve", *map(str, arguments)], env=environment
+    ) as server:
+        try:
+            eventually(lambda: server.poll() is not None or fetch(ready)[0] == 200, 240)
+            assert server.poll() is None
+            yield server
+        finally:
+            server.terminate()
+
+
+@contextlib.contextmanager
+def in_process(llm, api_key=None, **options):
+    """The OpenAI server on a thread, with the engine within reach."""
+    import openai
+    import uvicorn
+
+    from dspine_trt.serve.openai.app import create_app
+    from dspine_trt.serve.openai.prometheus import PrometheusSink
+    from dspine_trt.serve.options import ServiceOptions
+    from dspine_trt.serve.service import Service
+
+    service = Service(llm, ServiceOptions(**options), sink := PrometheusSink())
+    server = uvicorn.Server(uvicorn.Config(create_app(service, sink, "kit", api_key), log_level="warning"))
+    with contextlib.closing(service), socket.create_server(("127.0.0.1", 0), backlog=256) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        (thread := threading.Thread(target=server.run, args=([listener],), daemon=True)).start()
+        try:
+            with openai.OpenAI(base_url=f"{url}/v1", api_key=api_key or "none", max_retries=0, timeout=120) as client:
+                yield SimpleNamespace(url=url, client=client, service=service, engine=llm._worker._engine)
+        finally:
+            server.should_exit = True
+            thread.join(60)
+
+
+def with_tools(folder):
+    """The target, with a template that takes `tools` and `enable_thinking`, and adds nothing unless thinking is off."""
+    extras = "{% if tools %}{% endif %}{% if enable_thinking is false %}<think></think>{% endif %}"
+    (edited(TARGET, folder) / "chat_template.jinja").write_text((TARGET / "chat_template.jinja").read_text() + extras)
+    return folder
