@@ -1,5 +1,6 @@
 # docker build --file deploy/Dockerfile --tag dspine-trt .
-ARG TRITON=25.12
+# Releases before February 2026 do not ask a Python model whether it is still ready.
+ARG TRITON=26.06
 FROM nvcr.io/nvidia/tritonserver:${TRITON}-py3
 
 COPY pyproject.toml README.md LICENSE /src/

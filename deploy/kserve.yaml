@@ -22,8 +22,8 @@ spec:
               serverAddress: http://prometheus.monitoring.svc:9090
               query: sum(dspine_queue_depth{model="dspine"})
             target:
-              type: AverageValue
-              averageValue: "4"
+              type: Value
+              value: "4"
     containers:
       - name: kserve-container
         image: dspine-trt:0.1.0

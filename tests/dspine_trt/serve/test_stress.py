@@ -30,14 +30,18 @@ def test_two_thousand_requests_from_64_clients():
         random.Random(0),
         [{}, {"temperature": 1.2}, {"top_k": 3, "presence_penalty": 1}, {"speculation": False}],
     )
-    good = [(rng.choice(PROMPTS), rng.choice(kinds) | {"max_tokens": rng.randint(1, 24), "seed": x}) for x in range(60)]
-    regexes = ["[A-Za-z ]{4,30}" if rng.random() < 0.15 else None for _ in good]
+    good = [(rng.choice(PROMPTS), rng.choice(kinds) | {"max_tokens": rng.randint(1, 12), "seed": x}) for x in range(60)]
+    regexes = ["[A-Za-z ]{4,30}" if case % 7 == 1 else None for case in range(60)]
+    good[0] = PROMPTS[0], {"max_tokens": 150, "ignore_eos": True}  # A burst of these outgrows the cache.
     with open_kit(speculation="off", prefix_cache_tokens=0) as solo:
         guides = [regex and GuidedDecodingParams(regex=regex) for regex in regexes]
         right = [ids(solo.generate(x, SamplingParams(**own, guided_decoding=g))) for (x, own), g in zip(good, guides)]
 
     def ask(number):
-        case, fate = number * 7 % 59, ("malformed", "cancelled", "cancelled", *["good"] * 7)[number % 10]
+        case, fate = (
+            0 if number % 1000 < 40 else 1 + number * 7 % 59,
+            ("malformed", "cancelled", "cancelled", *["good"] * 7)[number % 10],
+        )
         body = {"prompt": good[case][0], **good[case][1], "guided_regex": regexes[case], "return_token_ids": True}
         body |= {"cache_salt": str(number % 7), "stream": fate == "cancelled" or number % 3 == 0}
         if fate == "cancelled":
