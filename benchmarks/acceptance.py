@@ -102,8 +102,8 @@ def rewrite(**options: object) -> float:
     engine, _ = load_engine(pair, settle(pair, device="cpu", **options))
     following, accept = torch.tensor(prompt[1:] + answer + [0] * 128), engine.decoder.accept
 
-    def dictated(logits: torch.Tensor, rows: Rows, report: object) -> object:
-        return accept(logits.scatter(1, following[rows.positions, None], 1000), rows, report)
+    def dictated(logits: torch.Tensor, rows: Rows, *others: object) -> object:
+        return accept(logits.scatter(1, following[rows.positions, None], 1000), rows, *others)
 
     engine.decoder.accept = dictated
     params = SamplingParams(max_tokens=len(answer))

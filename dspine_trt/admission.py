@@ -31,10 +31,11 @@ class Admission:
         params = SamplingParams() if params is None else params
         if not isinstance(params, SamplingParams):
             raise ValueError(f"sampling_params must be a SamplingParams, not {type(params).__name__}")
-        for token in params.stop_token_ids or ():
-            check_integer("each of stop_token_ids", token, 0, self._vocabulary - 1)
-        for token in params.logit_bias or ():  # A model may have rows past the tokenizer's end, which have no text.
-            check_integer("a logit_bias key", token, 0, min(self._vocabulary, len(self._tokenizer)) - 1)
+        check_integer("each of stop_token_ids", max(params.stop_token_ids or (0,)), 0, self._vocabulary - 1)
+        if params.logit_bias:  # A model may have rows past the tokenizer's end, which have no text.
+            check_integer(
+                "a logit_bias key", max(params.logit_bias), 0, min(self._vocabulary, len(self._tokenizer)) - 1
+            )
         ids, capacity, decode = self._token_ids(as_list(prompt)), self._limits.capacity, self._tokenizer.decode
         if len(ids) + (params.min_tokens or 0) > capacity:
             raise ValueError(f"min_tokens is {params.min_tokens}, but the prompt leaves room for {capacity - len(ids)}")

@@ -1,5 +1,6 @@
 """Request handling that both servers share: defaults, limits, deadlines, health and metrics."""
 
+import logging
 import math
 import threading
 import time
@@ -14,6 +15,8 @@ from ..generation import Generation
 from ..llm import LLM
 from .metrics import Sink, gauges, record_result
 from .options import MAX_SECONDS, ServiceOptions
+
+log = logging.getLogger(__name__)
 
 _SWEEP_SECONDS = 0.05
 
@@ -60,10 +63,10 @@ class Service:
         try:
             with self._lock:
                 self._check_room(1)
-            asks = read()
-            params = [self._params(ask) for ask in asks]
-            if (samples := sum(own.n for own in params)) > self._room:
-                raise ValueError(f"the request has {samples} samples, and this server takes at most {self._room}")
+            asks, params, samples = read(), list[SamplingParams](), 0
+            for before, ask in zip([None, *asks], asks):
+                params.append(params[-1] if before and before.sampling is ask.sampling else self._params(ask))
+                self.check_size(samples := samples + params[-1].n)
             deadlines = [arrived + self._timeout(ask) for ask in asks]
             generations = [self.llm.prepare(self._prompt(ask), own, ask.stream) for ask, own in zip(asks, params)]
             with self._lock:
@@ -76,18 +79,27 @@ class Service:
             raise
         return generations
 
+    def check_size(self, samples: int) -> None:
+        if samples > self._room:
+            raise ValueError(f"the request has too many prompts or samples; this server takes at most {self._room}")
+
     def sweep(self) -> None:
         """End what is overdue, and bring the metrics up to date."""
         with self._lock:
-            now = time.monotonic()
+            now, problem = time.monotonic(), self.problem
+            if problem and self._gauges.get("dspine_healthy"):
+                log.error("unhealthy: %s", problem)
             for generation, deadline in [*self._deadlines.items()]:
                 if generation.finished:
                     del self._deadlines[generation]
                     record_result(self._sink, generation.snapshot())
+                elif problem:  # The engine's thread cannot be counted on to end them.
+                    for request in generation.requests:
+                        request.end("error", problem)
                 elif now > deadline:
                     self._deadlines[generation] = math.inf
                     generation.abort("timeout")
-            for name, value in gauges(self.llm.status, not self.problem).items():
+            for name, value in gauges(self.llm.status, not problem).items():
                 if self._gauges.get(name) != value:
                     self._sink(name, value)
                     self._gauges[name] = value

@@ -10,7 +10,8 @@ from .errors import check_integer, check_number
 MAX_SAMPLES = 128
 MAX_LOGPROBS = 20
 MAX_STOPS, MAX_STOP_LENGTH = 64, 256
-MAX_GUIDE_LENGTH, MAX_SALT_LENGTH = 1_000_000, 1024
+MAX_SALT_LENGTH = 1024
+MAX_GUIDE_LENGTH, MAX_CHOICE_LENGTH = 1_000_000, 4096
 GREEDY_BELOW = 1e-5
 
 _INTEGERS: dict[str, tuple[float, ...]] = {
@@ -51,8 +52,8 @@ class GuidedDecodingParams:
             value = _schema_text(value)
         elif name == "choice":
             value = _listed("choice", value)
-            if not value or not all(isinstance(text, str) and text for text in value):
-                raise ValueError("choice must list one or more non-empty strings")
+            if not value or not all(isinstance(text, str) and 0 < len(text) <= MAX_CHOICE_LENGTH for text in value):
+                raise ValueError(f"choice must list one or more strings of 1 to {MAX_CHOICE_LENGTH} characters")
         elif not isinstance(value, bool if name == "json_object" else str):
             raise ValueError(f"{name} must be {'True' if name == 'json_object' else 'text'}, not {value!r:.60}")
         if len(str(value)) > MAX_GUIDE_LENGTH:
@@ -116,7 +117,9 @@ class SamplingParams:
             self._set("stop", stops)
         if self.stop_token_ids is not None:
             tokens = _listed("stop_token_ids", self.stop_token_ids)
-            self._set("stop_token_ids", tuple(check_integer("each of stop_token_ids", token, 0) for token in tokens))
+            self._set(
+                "stop_token_ids", (*dict.fromkeys(check_integer("each of stop_token_ids", x, 0) for x in tokens),)
+            )
         if self.logit_bias is not None:
             if not isinstance(self.logit_bias, Mapping):
                 raise ValueError("logit_bias must map token ids to numbers")

@@ -107,6 +107,10 @@ class Scheduler:
                 self.pages.publish(page, key)
             seat.published = full
 
+    def drop_ended(self) -> None:
+        """Of those that wait. Otherwise they go only as they reach the head of the queue."""
+        self.waiting = deque(request for request in self.waiting if not request.finished)
+
     def retire(self) -> None:
         """Free what finished requests hold, once no pass in flight names it."""
         for seat in [seat for seat in self.seats if seat.request.finished and not seat.in_flight]:

@@ -107,7 +107,11 @@ class Worker:
             self._load, self._step_began = Status(len(scheduler.waiting), len(scheduler.seats), *shares), 0.0
 
     def _empty_inbox(self, *, wait: bool = False) -> None:
+        aborted = False
         while wait or not self._inbox.empty():
             (action, requests), wait = self._inbox.get(), False
+            aborted |= action != self._receive
             for request in requests:
                 action(request)
+        if aborted:
+            self._engine.scheduler.drop_ended()

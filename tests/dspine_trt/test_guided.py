@@ -6,6 +6,7 @@ import re
 from types import SimpleNamespace
 
 import pytest
+import tokenizers
 import torch
 
 from dspine_runtime import streams
@@ -25,6 +26,17 @@ SCHEMA = {
 }
 GUIDES = [Guide(json=SCHEMA), Guide(regex=r"The [a-z ]{3,30}/\d\."), Guide(choice=["東京", "Paris", 'a "b"'])]
 TOKENIZER = Tokenizer(TARGET)
+
+
+def chained(links):
+    names = {f"d{link}": {"$ref": f"#/$defs/d{link + 1}"} for link in range(links)}
+    return {"$ref": "#/$defs/d0", "$defs": names | {f"d{links}": {"type": "null"}}}
+
+
+def follows(grammar, tokens):
+    for token in [*tokens, 258]:
+        grammar.advance(token)
+    return not grammar.error
 
 
 def compiled(guide, prompt=J):
@@ -87,16 +99,30 @@ def test_logprobs_stay_the_models_own(kit):
     assert entry.logprob < -3 and [*entry.top] == J_ANSWER[:1]
 
 
+def test_large_or_freely_spaced_schemas_are_followed():
+    wide = {"enum": [f"value {number}" for number in range(2000)]}
+    free = SCHEMA | {"x-guidance": {"whitespace_flexible": True}}
+    for schema, text in ((wide, '"value 1999"'), (free, json.dumps({"capital": "a", "large": True}, indent=2))):
+        assert follows(compiled(Guide(json=schema)), TOKENIZER.encode(text, 99))
+
+
+def test_markers_that_are_single_tokens_as_in_qwen3(tmp_path):
+    folder = with_thinking(tmp_path / "target")
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    grammar = GrammarCompiler(Tokenizer(folder), 272, END_TOKENS).compile(Guide(choice=["yes"]), J)
+    texts = "yes", "<think>\nno <tool_call>\n</think>\n\nyes", "<think></think>no", "<think>yes"
+    assert [follows(grammar.copy(), tokenizer.encode(text).ids) for text in texts] == [True, True, False, False]
+
+
 def test_the_guide_begins_after_the_reasoning(tmp_path):
     with open_kit(with_thinking(tmp_path / "target")) as llm:
         thinking, off = (llm.encode_chat([{"role": "user", "content": "Hi"}], enable_thinking=x) for x in (True, False))
         compiler = GrammarCompiler(llm.tokenizer, 272, END_TOKENS)
 
     def allows(prompt, text):
-        grammar = compiler.compile(Guide(choice=["yes"]), prompt)
-        for token in [*TOKENIZER.encode(text, 99), 258]:
-            grammar.advance(token)
-        return not grammar.error
+        return follows(compiler.compile(Guide(choice=["yes"]), prompt), TOKENIZER.encode(text, 99))
 
     texts = "yes", "<think>no < maybe</think>\n\nyes", "hm</think>yes", "<think>a</think>no", "no"
     assert [allows(thinking, text) for text in texts] == [True, True, False, False, False]
@@ -115,6 +141,10 @@ def test_the_guide_begins_after_the_reasoning(tmp_path):
         (lambda: {"guided_decoding": Guide(json={"type": "colour"})}, "colour"),
         (lambda: {"guided_decoding": Guide(json={"type": "array", "uniqueItems": True})}, "uniqueItems"),
         (lambda: {"guided_decoding": Guide(json={"$ref": "other.json"})}, "guided_decoding cannot be followed"),
+        (lambda: {"guided_decoding": Guide(json={"type": "string", "pattern": "(?=a)"})}, "look-around"),
+        (lambda: {"guided_decoding": Guide(grammar='start: x "!"\nx[max_tokens=5]: /a*/')}, "max_tokens"),
+        (lambda: {"guided_decoding": Guide(regex="a?" * 100_000 + "b")}, "too large"),
+        (lambda: {"guided_decoding": Guide(json=chained(4000))}, "too deeply nested"),
         (lambda: {"guided_decoding": GUIDES[0], "ignore_eos": True}, "ignore_eos"),
         (lambda: {"guided_decoding": {"regex": "a"}}, "must be a GuidedDecodingParams"),
     ],

@@ -64,9 +64,12 @@ def read_call(body: dict[str, Any], service: Service, *, chat: bool) -> Call:
         sampling["logprobs"], echo, tools = fields.pop("logprobs", None), _flag(fields, "echo"), None
         if echo and sampling["logprobs"] is not None:
             raise ValueError("echo cannot be used with logprobs, which a prompt does not get")
-        if sampling["max_tokens"] is None and not service.options.max_tokens and "min_tokens" not in sampling:
-            sampling["max_tokens"] = _COMPLETION_TOKENS
-        prompts = [{"prompt": prompt} for prompt in _prompts(fields.pop("prompt", None))]
+        if sampling["max_tokens"] is None and not service.options.max_tokens:
+            sampling["max_tokens"] = max(
+                _COMPLETION_TOKENS, check_integer("min_tokens", sampling.get("min_tokens", 0), 0)
+            )
+        service.check_size(len(texts := _prompts(fields.pop("prompt", None))))
+        prompts = [{"prompt": prompt} for prompt in texts]
     if guide := guide if schema is None else {"json": schema}:
         sampling["guided_decoding"] = GuidedDecodingParams(**guide)
 
@@ -106,7 +109,9 @@ def _messages(messages: Any) -> list[Any]:
         if message.get("role") == "developer":
             message["role"] = "system"
         for call in calls if isinstance(calls := message.get("tool_calls"), list) else ():
-            with contextlib.suppress(TypeError, KeyError, ValueError):  # The template is left to judge it.
+            with contextlib.suppress(
+                TypeError, KeyError, ValueError, RecursionError
+            ):  # The template is left to judge it.
                 call["function"]["arguments"] = json.loads(call["function"]["arguments"])
     return messages
 

@@ -92,12 +92,7 @@ class TritonPythonModel:
             for sender, generations in self._live.copy().items():
                 if sender.is_cancelled():
                     _abort(generations)
-            if (
-                not self._closing
-                and (problem := self._service.problem)
-                and (launcher := os.environ.pop(LAUNCHER, None))
-            ):
-                pb.Logger.log_error(problem)
+            if not self._closing and self._service.problem and (launcher := os.environ.pop(LAUNCHER, None)):
                 os.kill(int(launcher), signal.SIGUSR1)
 
 

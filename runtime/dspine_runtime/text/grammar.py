@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..params import GuidedDecodingParams
 from .tokenizer import THINK_CLOSE, THINK_OPEN, Tokenizer
+from .trial import survives_compiling
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -26,7 +27,9 @@ class Node(NamedTuple):
 def json_rule(schema: Any) -> str:
     """A JSON schema as the body of a Lark rule."""
     style = schema.get("x-guidance", {})
-    return "%json " + json.dumps({**schema, "x-guidance": _JSON_STYLE | style if isinstance(style, dict) else style})
+    if isinstance(style, dict) and not (style.get("whitespace_flexible") or style.get("whitespace_pattern")):
+        style = _JSON_STYLE | style
+    return "%json " + json.dumps({**schema, "x-guidance": style})
 
 
 class Grammar:
@@ -56,7 +59,7 @@ class Grammar:
     def amend(self, tree: Sequence[Node], depth: int) -> list[Node]:
         """As many nodes, best first, without the drafts that are forbidden and with the tokens that are forced."""
         grown = [tree[0]]
-        self._grow(tree, 0, grown, depth)
+        self._grow(tree, 0, grown, depth, [])
         order = sorted(range(len(grown)), key=lambda node: -grown[node].score)[: len(tree)]
         places = {node: place for place, node in enumerate(order)}
         kept = [grown[node]._replace(parent=places[grown[node].parent]) for node in order]
@@ -64,11 +67,14 @@ class Grammar:
         spare = [Node(token, 0, -math.inf) for token in range(len(tree)) if token not in taken]
         return [*kept, *spare][: len(tree)]
 
-    def _grow(self, tree: Sequence[Node], old: int | None, grown: list[Node], depth: int) -> None:
-        """Add what lies under the last of `grown`, which was node `old` of `tree` or was grafted."""
+    def _grow(self, tree: Sequence[Node], old: int | None, grown: list[Node], depth: int, forced: list[int]) -> None:
+        """Add what lies under the last of `grown`, which was node `old` of `tree` or was grafted.
+
+        `forced` is what is known to come next.
+        """
         here, score = len(grown) - 1, grown[-1].score
         drafts = {} if old is None else _children(tree, old)
-        if forced := self._forced() if depth and score > _UNLIKELY else []:
+        if forced := (forced or self._forced()) if depth and score > _UNLIKELY else []:
             options = [(forced[0], drafts.get(forced[0], (None,))[0], 1.0)]
         else:
             allowed = {token: draft for token, draft in drafts.items() if depth and self._allows(token)}
@@ -77,7 +83,7 @@ class Grammar:
         for token, node, chance in options:
             grown.append(Node(token, here, score + math.log(max(chance, 1e-30))))
             if self._enter(token):
-                self._grow(tree, node, grown, depth - 1)
+                self._grow(tree, node, grown, depth - 1, forced[1:])
                 self._matcher.rollback(1)
 
     def _forced(self) -> list[int]:
@@ -110,14 +116,17 @@ class GrammarCompiler:
             raise ValueError("guided_decoding needs a model that has an end token")
         grammars = [{"name": "answer", "lark_grammar": _as_lark(guide)}]
         if (reasoning := self._tokenizer.reasoning_after(prompt)) != "over":
-            close = self.literal(THINK_CLOSE)
-            rest = f"rest[lazy]: /(.|\\n)*/ {close}" if close.startswith('"') else f"rest: /(.|\\n)*/ {close}"
             thought = "rest GAP?" if reasoning == "open" else f"({self.literal(THINK_OPEN)} rest GAP?)?"
-            grammars.insert(0, {"lark_grammar": f"start: {thought} @answer\n{rest}\nGAP: /\\n{{1,2}}/"})
-        matcher = LLMatcher(self._lexicon, json.dumps({"grammars": grammars}), log_level=0)
-        matcher.compute_bitmask()
-        if matcher.is_error():
-            raise ValueError(f"guided_decoding cannot be followed: {_brief(matcher.get_error())}")
+            rules = f"start: {thought} @answer", self._rest_of_reasoning(), r"TEXT: /(.|\n)*/", r"GAP: /\n{1,2}/"
+            grammars.insert(0, {"lark_grammar": "\n".join(rules)})
+        if not survives_compiling(text := json.dumps({"grammars": grammars})):
+            raise ValueError("guided_decoding is too large or too deeply nested to compile")
+        matcher = LLMatcher(self._lexicon, text, log_level=0)
+        first = int.from_bytes(matcher.compute_bitmask(), "little").bit_length() - 1
+        if (trial := matcher.deep_copy()).try_consume_tokens([max(first, 0)]):
+            trial.rollback(1)  # Drafts need this, and Lark's stop and max_tokens forbid it.
+        if trial.is_error():
+            raise ValueError(f"guided_decoding cannot be followed: {_brief(trial.get_error())}")
         return Grammar(matcher, self._end_tokens[0])
 
     def literal(self, marker: str) -> str:
@@ -130,6 +139,13 @@ class GrammarCompiler:
     def token_bytes(self, token: int) -> bytes:
         """They may be part of a character."""
         return self._lexicon.decode_bytes([token])
+
+    def _rest_of_reasoning(self) -> str:
+        """llguidance keeps tokens such as `<tool_call>` out of plain text, but a model may mention them."""
+        if (close := self.literal(THINK_CLOSE)).startswith('"'):
+            return f"rest[lazy]: TEXT {close}"
+        markers = {self.literal(marker) for marker in self._tokenizer.markers if marker.startswith("<")} - {close}
+        return f"rest: TEXT (({' | '.join(sorted(markers))}) TEXT)* {close}" if markers else f"rest: TEXT {close}"
 
     @cached_property
     def _lexicon(self) -> "LLTokenizer":
@@ -146,10 +162,13 @@ def _as_lark(guide: GuidedDecodingParams) -> str:
     if guide.regex is not None:
         return f"start: /{regex_to_lark(guide.regex)}/"
     if guide.choice is not None:
-        return "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(text, ensure_ascii=False) for text in guide.choice)
+        return "start: CHOICE\nCHOICE: " + " | ".join(
+            json.dumps(text, ensure_ascii=False) for text in guide.choice
+        ).replace("\x7f", "\\u007f")
     return f"start: {json_rule({'type': 'object'} if guide.json_object else json.loads(guide.json))}"
 
 
 def _brief(error: str) -> str:
     """llguidance follows its message with the grammar and its own state."""
-    return error.strip().splitlines()[0][:300]
+    first, *others = error.strip().splitlines()
+    return " ".join([first, *(line for line in others if line.startswith("error:"))])[:300]

@@ -52,7 +52,7 @@ class ChatTemplate:
         given["messages"] = [_normalise(message, f"messages[{index}]") for index, message in enumerate(messages)]
         try:
             return self._template.render({"add_generation_prompt": True} | _map_text(given, escape))
-        except (jinja2.TemplateError, TypeError) as error:
+        except (jinja2.TemplateError, TypeError, RecursionError) as error:
             raise ValueError(f"the chat template refused the messages: {error}") from error
 
 

@@ -23,6 +23,8 @@ class Tokenizer:
         self._settings = Settings.read(folder / "tokenizer_config.json", optional=True)
         added = self._tokenizer.get_added_tokens_decoder()
         self._controls = {token.content: index for index, token in added.items() if token.special}
+        self.markers = [token.content for token in added.values() if not token.special]
+        """Added tokens that have text, such as `<think>`."""
         longest_first = sorted(self._controls, key=len, reverse=True)
         self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 

@@ -4,6 +4,7 @@ import json
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -229,13 +230,26 @@ def test_a_full_queue_is_refused_and_a_deadline_ends_a_wait():
         assert metric(server.url, "dspine_requests_total", "refused") == [1]
 
 
-def test_a_stalled_round_is_unhealthy_until_it_ends():
-    with in_process(open_kit(), stall_seconds=0.2) as server, ThreadPoolExecutor(1) as pool:
+def test_cancelled_requests_leave_the_queue_at_once():
+    with open_kit(max_batch_size=1, speculation="off") as llm:
+        running, *waiting = (llm.generate_async(J, SamplingParams(**ENDLESS)) for _ in range(6))
+        for generation in waiting[1:]:
+            generation.abort()
+        eventually(lambda: llm.status[:2] == (1, 1))
+        assert not running.finished
+
+
+def test_a_stalled_round_fails_its_requests_and_is_unhealthy_until_it_ends():
+    with in_process(open_kit()) as server, ThreadPoolExecutor(1) as pool:
+        server.service.options = replace(server.service.options, stall_seconds=0.5)
         gate, answer = held(server), pool.submit(chat, server)
         assert eventually(lambda: "stalled" in fetch(f"{server.url}/health")[1])
+        with pytest.raises(openai.InternalServerError, match="stalled"):
+            answer.result()
         gate.set()
-        assert answer.result().choices[0].message.content == ANSWER
-        assert fetch(f"{server.url}/health")[0] == 200
+        eventually(lambda: fetch(f"{server.url}/health")[0] == 200)
+        server.service.options = replace(server.service.options, stall_seconds=60)
+        assert chat(server).choices[0].message.content == ANSWER
 
 
 @pytest.mark.parametrize("stream", [False, True])
