@@ -39,7 +39,7 @@ class Admission:
         ids, capacity, decode = self._token_ids(as_list(prompt)), self._limits.capacity, self._tokenizer.decode
         if len(ids) + (params.min_tokens or 0) > capacity:
             raise ValueError(f"min_tokens is {params.min_tokens}, but the prompt leaves room for {capacity - len(ids)}")
-        grammar = params.guided_decoding and self.grammars.compile(params.guided_decoding, ids)
+        grammar = self.grammars.compile(params.guided_decoding, ids) if params.guided_decoding else None
         sample = partial(Request, ids, params, end_tokens=self._end_tokens, capacity=capacity, decode=decode)
         return [sample(index=index, grammar=grammar and grammar.copy()) for index in range(params.n)]
 

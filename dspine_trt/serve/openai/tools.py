@@ -56,5 +56,5 @@ def _function(tool: Any, where: str) -> dict[str, Any]:
     match tool:
         case {"type": "function", "function": {"name": str(name)} as function} if name:
             if isinstance(function.get("parameters") or {}, dict):
-                return function  # type: ignore[return-value]
+                return function
     raise ValueError(f"{where} must have type function, and a function with a name and a JSON schema as parameters")

@@ -40,7 +40,7 @@ class TritonPythonModel:
         labels = {"model": arguments["model_name"], "model_instance": arguments["model_instance_name"]}
         self._service = Service(llm, options, _TritonSink(labels))
         self._loop, self._live = asyncio.new_event_loop(), dict[Any, Sequence[Generation]]()
-        self._closing = False
+        self._closing, self._launcher = False, os.environ.get(LAUNCHER)
         self._thread = threading.Thread(target=self._loop.run_until_complete, args=(self._watch(),), daemon=True)
         self._thread.start()
 
@@ -53,6 +53,7 @@ class TritonPythonModel:
             self._start(request, request.get_response_sender())
 
     def finalize(self) -> None:
+        self._launcher = None  # A closed service has a problem, but not one to report.
         self._service.close()
         self._closing = True
         self._thread.join()
@@ -92,8 +93,9 @@ class TritonPythonModel:
             for sender, generations in self._live.copy().items():
                 if sender.is_cancelled():
                     _abort(generations)
-            if not self._closing and self._service.problem and (launcher := os.environ.pop(LAUNCHER, None)):
+            if self._service.problem and (launcher := self._launcher):
                 os.kill(int(launcher), signal.SIGUSR1)
+                self._launcher = None
 
 
 class _TritonSink:

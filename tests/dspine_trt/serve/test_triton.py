@@ -201,6 +201,19 @@ def test_a_failure_inside_a_round_fails_its_request_and_the_health_check(server)
     assert server.process.wait(60) == 1
 
 
+@needs_server
+def test_sigterm_lets_a_stream_finish():
+    http, rpc, metrics = free_ports(3)
+    ports = "--port", http, "--grpc-port", rpc, "--metrics-port", metrics
+    with command("--triton", *PAIR, *ports, ready=f"http://127.0.0.1:{http}/v2/health/ready") as process:
+        with Stream(SimpleNamespace(rpc=f"127.0.0.1:{rpc}")) as stream:
+            stream.send(text_input=TEXTS[0], stream=True, ignore_eos=True, speculation=False, max_tokens=500)
+            stream._results.get(timeout=60)
+            process.terminate()
+            (responses,), errors = stream.finish()
+        assert (joined(responses, "finish_reason"), errors, process.wait(60)) == ([b"length"], [], 0)
+
+
 @pytest.fixture
 def repository(dspine, tmp_path):
     """For a bundle with a batch of 4, moved away from it."""

@@ -95,7 +95,7 @@ def test_an_opening_stops_inside_the_users_turn(encoder):
 
 @pytest.mark.parametrize("cache", [4096, 256])
 def test_recorded_answers_and_states_are_the_targets_also_through_preemption(target, encoder, cache):
-    writer = Writer(target, Limits(4, 256, 64, cache), encoder, Style(160, 0, None, 0), [1, 3])
+    writer = Writer(target, Limits(4, 256, 64, cache, 4, cache), encoder, Style(160, 0, None, 0), [1, 3])
     entries = sorted(writer.write(enumerate(map(Example.of, PROMPTS)), lambda under_way: False), key=lambda x: x.job)
     assert [example.tokens[example.answer].tolist() for _, example, _ in entries] == ANSWERS
     for _, example, states in entries:
