@@ -8,11 +8,13 @@ A drafter with a longer block than another's is also measured at that length.
 import argparse
 from pathlib import Path
 
-from acceptance import CHAIN, PROMPTS, acceptance
+from acceptance import CHAIN, acceptance
 
 from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_trt.defaults import TARGET
 from dspine_trt.prompts import read_prompts
+
+PROMPTS = 40
 
 
 def main(drafts: list[str], files: list[Path]) -> None:

@@ -24,7 +24,7 @@ from dspine_trt import LLM, SamplingParams
 from dspine_trt.defaults import TARGET
 from dspine_trt.prompts import read_prompts
 
-PROMPTS, TOKENS = 20, 128
+PROMPTS, TOKENS = 10, 128
 
 
 def write_gguf(path: Path) -> None:
