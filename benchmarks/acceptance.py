@@ -24,7 +24,7 @@ from dspine_trt.defaults import DRAFTER, TARGET
 from dspine_trt.prompts import Conversation, read_prompts
 from dspine_trt.statistics import Speculation
 
-PROMPTS, TOKENS, BATCH = 20, 128, 4
+PROMPTS, TOKENS, BATCH = 40, 128, 4
 CHAIN = {"speculation": "chain"}
 TREE = {"speculation": "tree", "max_draft_tokens": 63}
 FOREIGN = (

@@ -36,6 +36,7 @@ class Worker:
         self._load, self._step_began = Status(), 0.0
         self._submitted = self._received = 0  # What lies between them waits in the inbox.
         self._thread = threading.Thread(target=self._serve, name="dspine-engine", daemon=True)
+        release_cpu_threads()  # Those that loaded the model, in case this thread never submits.
         self._thread.start()
 
     @property
