@@ -35,11 +35,7 @@ def staged(output: Path) -> Iterator[Path]:
     output = output.resolve()
     workshop = output.with_name(f".{output.name}.partial")
     workshop.mkdir(parents=True, exist_ok=True)
-    with (workshop / "lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise BundleError(f"another dspine-build is writing {output}") from None
+    with exclusively(workshop / "lock", BundleError(f"another dspine-build is writing {output}")):
         new, old = workshop / "new", workshop / "old"
         try:
             for leftover in (new, old):
@@ -47,12 +43,23 @@ def staged(output: Path) -> Iterator[Path]:
             new.mkdir()
             yield new
             for path in (*new.rglob("*"), new):
-                _flush(path)
+                flush(path)
             check_replaceable(output)
             _replace(new, output, old)
-            _flush(output.parent)
+            flush(output.parent)
         finally:
             shutil.rmtree(workshop, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def exclusively(lock: Path, refusal: Exception) -> Iterator[None]:
+    """Raises `refusal` if another holds the file `lock`. A process that is killed lets go."""
+    with lock.open("w") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise refusal from None
+        yield
 
 
 def _replace(new: Path, output: Path, old: Path) -> None:
@@ -70,7 +77,7 @@ def _replace(new: Path, output: Path, old: Path) -> None:
         raise
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,9 +1,7 @@
 """Files that are either whole or absent, whenever the process is killed."""
 
 import contextlib
-import fcntl
 import json
-import os
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,6 +9,8 @@ from typing import Any
 
 from safetensors.torch import save_file
 from torch import Tensor
+
+from dspine_build.staging import exclusively, flush
 
 
 @contextlib.contextmanager
@@ -21,8 +21,7 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         yield (partial := workshop / ".new")
         partial.chmod(workshop.stat().st_mode & 0o666)  # As the umask has it.
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
+        flush(partial)
         partial.replace(path)
     finally:
         shutil.rmtree(workshop)
@@ -33,15 +32,9 @@ def clear_partials(folder: Path) -> None:
         shutil.rmtree(workshop)
 
 
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> contextlib.AbstractContextManager[None]:
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ValueError(f"another dspine train is writing {folder}") from None
-        yield
+    return exclusively(folder / ".lock", ValueError(f"another dspine train is writing {folder}"))
 
 
 def write_text(path: Path, text: str) -> None:
