@@ -30,6 +30,12 @@ FIELDS = {
     "today's weather in Oslo": {"city": "string", "temperature": "number", "conditions": "string"},
     "a recipe for soup": {"name": "string", "minutes": "integer", "instructions": "string"},
     "a bug report": {"title": "string", "severity": "string", "steps": "string", "fixed": "boolean"},
+    "a train journey": {"origin": "string", "destination": "string", "minutes": "integer", "direct": "boolean"},
+    "a film": {"title": "string", "director": "string", "year": "integer", "plot": "string"},
+    "a dog up for adoption": {"name": "string", "breed": "string", "age": "integer", "temperament": "string"},
+    "a job advert": {"role": "string", "company": "string", "salary": "integer", "remote": "boolean"},
+    "the planet Mars": {"name": "string", "moons": "integer", "radius_km": "number", "atmosphere": "string"},
+    "a customer's review of a hotel": {"hotel": "string", "stars": "integer", "review": "string"},
 }
 
 
@@ -51,8 +57,8 @@ def served(*flags: str, ready: str) -> Iterator[str]:
             server.terminate()
 
 
-def stream(url: str, encode: Callable[[Conversation], object], messages: Conversation) -> None:
-    body = {"messages": encode(messages), "stream": True, "max_tokens": TOKENS, "ignore_eos": True}
+def post(url: str, encode: Callable[[Conversation], object], stream: bool, messages: Conversation) -> None:
+    body = {"messages": encode(messages), "stream": stream, "max_tokens": TOKENS, "ignore_eos": True}
     with urllib.request.urlopen(url, json.dumps(body | {"cache_salt": secrets.token_hex()}).encode()) as response:
         if any(b'"error":' in line for line in response):
             raise RuntimeError(f"{url} failed")
@@ -63,12 +69,13 @@ def servers() -> None:
         llm.chat(messages, SamplingParams(max_tokens=TOKENS, ignore_eos=True, cache_salt=secrets.token_hex()))
 
     with LLM() as llm, served(ready="/health") as openai, served("--triton", ready="/v2/health/ready") as triton:
-        contenders = {
-            "in process": direct,
-            "OpenAI": partial(stream, f"{openai}/v1/chat/completions", list),
-            "Triton": partial(stream, f"{triton}/v2/models/dspine/generate_stream", json.dumps),
-        }
-        for clients, batches in ((1, [[x] for x in BUILT_IN * 2]), (12, [BUILT_IN * 2] * 2)):
+        contenders: dict[str, Callable[[Conversation], None]] = {"in process": direct}
+        for suffix, stream in (("", False), (", streaming", True)):
+            contenders[f"OpenAI{suffix}"] = partial(post, f"{openai}/v1/chat/completions", list, stream)
+            contenders[f"Triton{suffix}"] = partial(
+                post, f"{triton}/v2/models/dspine/generate_stream", json.dumps, stream
+            )
+        for clients, batches in ((1, [[x] for x in BUILT_IN * 2]), (12, [BUILT_IN * 2] * 4)):
             seconds = dict.fromkeys(contenders, 0.0)
             with ThreadPoolExecutor(clients) as pool:
                 for batch in batches:

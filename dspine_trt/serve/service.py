@@ -35,6 +35,7 @@ class Ask:
     sampling: Mapping[str, Any] = field(default_factory=dict)
     timeout: Any = None
     stream: bool = False
+    usual_tokens: int | None = None  # Its length if neither it nor the operator gives one.
 
 
 class Service:
@@ -119,8 +120,8 @@ class Service:
             raise QueueFull(f"the queue is full ({self.options.max_queue} may wait); try again shortly")
 
     def _params(self, ask: Ask) -> SamplingParams:
-        """A least length that the request gives outranks the operator's default."""
-        given, default = dict(ask.sampling), self.options.max_tokens
+        """A least length that the request gives outranks a default."""
+        given, default = dict(ask.sampling), self.options.max_tokens or ask.usual_tokens
         if given.get("max_tokens") is None and default:
             least = given.get("min_tokens")
             given["max_tokens"] = max(default, least) if isinstance(least, int) else default

@@ -10,12 +10,24 @@ import tokenizers
 import torch
 
 from dspine_runtime import streams
-from dspine_runtime.text.grammar import GrammarCompiler
+from dspine_runtime.text.grammar import GrammarCompiler, Node
 from dspine_runtime.text.tokenizer import Tokenizer
 from dspine_trt import GuidedDecodingParams as Guide
 from dspine_trt import SamplingParams
 from tests.support.fakes import drain, fixed, make_engine, outcome, run, submit
-from tests.support.kit import ACCEPTED, CASES, END_TOKENS, J_ANSWER, TARGET, J, ids, kit_engine, open_kit, with_thinking
+from tests.support.kit import (
+    ACCEPTED,
+    CASES,
+    END_TOKENS,
+    J_ANSWER,
+    TARGET,
+    J,
+    edited,
+    ids,
+    kit_engine,
+    open_kit,
+    with_thinking,
+)
 from tests.support.streams import like_a_gpu, moved, shuffled
 
 SCHEMA = {
@@ -92,6 +104,23 @@ def test_a_guide_that_allows_the_answer_keeps_its_acceptance(kit):
 def test_forced_text_is_drafted_whatever_the_drafter_expects(kit):
     result = guided(kit, Guide(choice=["z" * 47]))
     assert result.speculation.accepted == [15, 15, 15]
+
+
+def test_forced_text_is_also_drafted_as_the_tokenizer_would_join_it(tmp_path):
+    folder = edited(TARGET, tmp_path / "target")
+    pieces = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    vocabulary = pieces["model"]["vocab"]
+    vocabulary["ab"], vocabulary["cd"] = vocabulary.pop("y"), vocabulary.pop("z")
+    pieces["model"]["merges"] = [["a", "b"], ["c", "d"]]
+    (folder / "tokenizer.json").write_text(json.dumps(pieces))
+    compiler, (a, c) = GrammarCompiler(Tokenizer(folder), 272, END_TOKENS), (vocabulary[x] for x in "ac")
+
+    def children(pattern):
+        tree = [Node(0, 0, 0.0), Node(a, 0, -0.1), *(Node(token, 0, -9.0) for token in (1, 2))]
+        return [node.token for node in compiler.compile(Guide(regex=pattern), J).amend(tree, 1)[1:] if node.score > -5]
+
+    assert children("ab|x") == [vocabulary["ab"], a]
+    assert children("c[de]") == [c]
 
 
 def test_logprobs_stay_the_models_own(kit):

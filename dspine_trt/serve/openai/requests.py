@@ -64,12 +64,8 @@ def read_call(body: dict[str, Any], service: Service, *, chat: bool) -> Call:
         sampling["logprobs"], echo, tools = fields.pop("logprobs", None), _flag(fields, "echo"), None
         if echo and sampling["logprobs"] is not None:
             raise ValueError("echo cannot be used with logprobs, which a prompt does not get")
-        if sampling["max_tokens"] is None and not service.options.max_tokens:
-            sampling["max_tokens"] = max(
-                _COMPLETION_TOKENS, check_integer("min_tokens", sampling.get("min_tokens", 0), 0)
-            )
         service.check_size(len(texts := _prompts(fields.pop("prompt", None))))
-        prompts = [{"prompt": prompt} for prompt in texts]
+        prompts = [{"prompt": prompt, "usual_tokens": _COMPLETION_TOKENS} for prompt in texts]
     if guide := guide if schema is None else {"json": schema}:
         sampling["guided_decoding"] = GuidedDecodingParams(**guide)
 

@@ -26,7 +26,7 @@ from .launcher import LAUNCHER
 from .outputs import responses
 from .settings import read_settings
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.25  # Each question about a request is a round trip to the server's process.
 _FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 
 

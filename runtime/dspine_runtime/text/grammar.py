@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 # With no free whitespace, a model cannot pad for ever, and more of its tokens are forced and so drafted for nothing.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _UNLIKELY = math.log(0.02)  # Nothing is grafted under such a node.
+_USUAL_SPELLING = 0.8  # The chance that the target splits forced text into tokens as its tokenizer does.
 
 
 class Node(NamedTuple):
@@ -35,11 +37,11 @@ def json_rule(schema: Any) -> str:
 class Grammar:
     """One sample's place in its grammar. Only `advance` moves it."""
 
-    def __init__(self, matcher: "LLMatcher", end_token: int) -> None:
-        self._matcher, self._end_token = matcher, end_token
+    def __init__(self, matcher: "LLMatcher", lexicon: "LLTokenizer", end_token: int) -> None:
+        self._matcher, self._lexicon, self._end_token = matcher, lexicon, end_token
 
     def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self._end_token)
+        return Grammar(self._matcher.deep_copy(), self._lexicon, self._end_token)
 
     @property
     def error(self) -> str | None:
@@ -73,18 +75,40 @@ class Grammar:
         `forced` is what is known to come next.
         """
         here, score = len(grown) - 1, grown[-1].score
-        drafts = {} if old is None else _children(tree, old)
-        if forced := (forced or self._forced()) if depth and score > _UNLIKELY else []:
-            options = [(forced[0], drafts.get(forced[0], (None,))[0], 1.0)]
+        drafts, grafts = {} if old is None else _children(tree, old), depth and score > _UNLIKELY
+        if forced := (forced or self._forced()) if grafts else []:
+            chances = {forced[0]: 1.0}
         else:
-            allowed = {token: draft for token, draft in drafts.items() if depth and self._allows(token)}
-            left = max(1 - sum(chance for token, (_, chance) in drafts.items() if token not in allowed), 1e-3)
-            options = [(token, node, min(chance / left, 1)) for token, (node, chance) in allowed.items()]
-        for token, node, chance in options:
+            chances = self._mend({token: chance for token, (_, chance) in drafts.items() if depth})
+            if grafts and (tail := self._spell(self._matcher.compute_ff_bytes())) is not None:
+                chances = {token: chance * (1 - _USUAL_SPELLING) for token, chance in chances.items()}
+                chances[tail] = chances.get(tail, 0) + _USUAL_SPELLING
+        for token, chance in chances.items():
             grown.append(Node(token, here, score + math.log(max(chance, 1e-30))))
             if self._enter(token):
-                self._grow(tree, node, grown, depth - 1, forced[1:])
+                self._grow(tree, drafts.get(token, (None,))[0], grown, depth - 1, forced[1:])
                 self._matcher.rollback(1)
+
+    def _mend(self, drafts: dict[int, float]) -> dict[int, float]:
+        """The chances of the allowed drafts. One that forces more text, as `"` may `}`, is also tried joined to it."""
+        chances, left = defaultdict[int, float](float), 1.0
+        for token, chance in drafts.items():
+            if not self._allows(token):
+                left -= chance
+                continue
+            joined = None
+            if self._enter(token):
+                following = self._matcher.compute_ff_bytes()
+                self._matcher.rollback(1)
+                joined = self._spell(self._lexicon.decode_bytes([token]) + following) if following else None
+            share = _USUAL_SPELLING if joined is not None else 0
+            chances[token] += chance * (1 - share)
+            chances[token if joined is None else joined] += chance * share
+        return {token: min(chance / max(left, 1e-3), 1) for token, chance in chances.items()}
+
+    def _spell(self, text: bytes) -> int | None:
+        """The token that `text` usually starts with, if that is allowed."""
+        return next((token for token in self._lexicon.tokenize_bytes(text)[:1] if self._allows(token)), None)
 
     def _forced(self) -> list[int]:
         return [self._end_token] if self._matcher.is_stopped() else self._matcher.compute_ff_tokens()
@@ -127,7 +151,7 @@ class GrammarCompiler:
             trial.rollback(1)  # Drafts need this, and Lark's stop and max_tokens forbid it.
         if trial.is_error():
             raise ValueError(f"guided_decoding cannot be followed: {_brief(trial.get_error())}")
-        return Grammar(matcher, self._end_tokens[0])
+        return Grammar(matcher, self._lexicon, self._end_tokens[0])
 
     def literal(self, marker: str) -> str:
         """How a Lark grammar spells a marker such as `<think>`, which may be one special token or plain text."""
