@@ -145,4 +145,4 @@ def like_first(first: Shape, *others: Shape, **attributes: Any) -> list[Shape]:
 
 
 def _unwrap(outputs: Sequence[Tensor]) -> Any:
-    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+    return outputs[0] if len(outputs) == 1 else tuple(outputs) or None

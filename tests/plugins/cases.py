@@ -9,6 +9,7 @@ from dspine_plugins import (
     attention,
     commit,
     copying,
+    delta,
     edges,
     injection,
     packing,
@@ -237,7 +238,52 @@ def _accept(dtype):
     }
 
 
+def delta_inputs(dtype, sizes, counts, padding=2):
+    """What `delta_chains` takes, and then the trees' parents and spans."""
+    (*_, slots, _), (_, parents, *_, spans, bounds) = packed(counts, [0] * len(counts), padding)
+    heads, state = sizes.value_heads, torch.full((SLOTS, sum(sizes.state_parts)), torch.nan)
+    projected, conv, norm = _randn(
+        dtype, (len(parents), sizes.channels + sizes.values + 2 * heads), (sizes.channels, sizes.width), sizes.value_dim
+    )
+    projected[sum(counts) :] = torch.nan
+    state[slots] = torch.randn(len(slots), state.shape[1]).to(dtype).float()
+    rates = torch.stack((-torch.logspace(-2, 1.3, heads), torch.randn(heads)))
+    return (projected, conv, rates, norm, state, bounds, slots), (parents, spans)
+
+
+def _delta(sizes, counts, trees=False, nan=False):
+    def make(dtype):
+        inputs, tree = delta_inputs(dtype, sizes, counts)
+        attributes = {"key_heads": sizes.key_heads, "key_dim": sizes.key_dim, "eps": 1e-2}
+        if not trees:
+            return inputs, attributes
+        if nan:
+            inputs[0][3] = torch.nan
+        return (*inputs, *tree, torch.zeros(len(inputs[0]), sum(sizes.log_parts))), attributes | {"nodes": max(counts)}
+
+    return make
+
+
+def _replay(dtype):
+    sizes = ODD_DELTA
+    logs, states = torch.randn(2, 60, sum(sizes.log_parts)), torch.randn(2, SLOTS, sum(sizes.state_parts))
+    logs[:, :, -sizes.value_heads :] = -torch.rand(2, 60, sizes.value_heads).cumsum(1)
+    path = torch.stack([torch.randperm(59)[:40].sort().values + 1 for _ in range(5)]).int()
+    emitted, logs[:, 0] = ints([1, 0, 40, 2, 5]), torch.nan
+    path = path.where(torch.arange(40) < emitted[:, None], 0)
+    return (logs, states, path, ints([3, 0, 1, 5, 2]), emitted), sizes._asdict()
+
+
+ODD_DELTA, SMALL_DELTA = delta.DeltaSizes(2, 24, 6, 20, 4), delta.DeltaSizes(1, 16, 1, 16, 3)
+
 CASES = {
+    delta.delta_chains: {"prefill": _delta(ODD_DELTA, [70, 0, 2, 17]), "plain": _delta(SMALL_DELTA, [1, 1, 0, 1])},
+    delta.delta_trees: {
+        "trees": _delta(ODD_DELTA, [7, 0, 30, 1], trees=True),
+        "largest": _delta(SMALL_DELTA, [128, 40], trees=True),
+        "nan": _delta(SMALL_DELTA, [12], trees=True, nan=True),
+    },
+    delta.replay_path: {"paths": _replay},
     pointwise.rms_norm: {"odd": lambda dtype: (_randn(dtype, (2, 3, 97), (97,)), {"eps": 0.1})},
     pointwise.add_norm: {"odd": lambda dtype: (_randn(dtype, (5, 97), (97,), (5, 97)), {"eps": 0.1})},
     pointwise.swiglu: {"odd": lambda dtype: (_randn(dtype, (3, 2 * 1031)), {})},
@@ -277,6 +323,7 @@ CASES = {
     acceptance.accept: {"trees": _accept},
 }
 INDIFFERENT_TO_DTYPE = {
+    delta.replay_path,
     edges.score_edges,
     copying.find_copy,
     selection.select_tree,
@@ -292,7 +339,7 @@ def make_case(operator, name, dtype):
 
 
 def as_tuple(outputs):
-    return outputs if isinstance(outputs, tuple) else (outputs,)
+    return outputs if isinstance(outputs, tuple) else () if outputs is None else (outputs,)
 
 
 def assert_matches(found, expected, dtype):
