@@ -146,21 +146,23 @@ def launch(
     qkv, pool, page_table = inputs[:3]
     (rows, heads, dim), (_, page_size, _, kv_heads, _) = outputs[0].shape, pool.shape
     requests, group = len(page_table), heads // kv_heads
-    narrow = qkv.element_size() == 2
+    narrow, hopper = qkv.element_size() == 2, architecture() == 90
+    long = dim > 128  # Such heads take twice the room, so a program has fewer keys, and a warp fewer lanes.
     if prefill:
-        lanes, splits = 128 if narrow else 32, 1
+        lanes, splits = (64 if long and not hopper else 128) if narrow else 32, 1
     else:
         lanes = tile(triton.cdiv(rows, requests) * group, SPLIT_LANES if narrow else 32)
         busy = kv_heads * max(requests, triton.cdiv(rows * group, lanes))
         splits = min(MAX_SPLITS, triton.next_power_of_2(PROGRAMS // busy + 1) // 2) or 1
     lanes = max(lanes, tile(group))
     # Hopper's matrix units read their operands from shared memory, which leaves registers for more keys.
-    keys = (64 if lanes <= 32 or architecture() == 90 else 32) if narrow else 16
+    roomy = lanes <= 16 if long else lanes <= 32 or hopper
+    keys = (64 if roomy else 32) if narrow else 16
     _attend[rows // (lanes // group) + requests + 1, kv_heads, splits](
         *inputs, *outputs, *workspace, requests, rows, page_table.shape[1],
         kv_heads, group, dim, page_size, window, prefill, splits,
         max(64, tile(requests + 1)), lanes, keys, tile(dim),
-        num_warps=8 if lanes > 64 else 4, num_stages=2,
+        num_warps=8 if lanes > (32 if long else 64) else 4, num_stages=2,
     )  # fmt: skip
     if splits > 1:
         _merge[(rows * heads,)](*workspace, *outputs, dim, splits, tile(dim))
