@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from dspine_runtime.checkpoints.dspine import DSpineConfig
+from dspine_runtime.checkpoints.drafter import read_block_config
 from dspine_runtime.checkpoints.settings import Settings
 from dspine_runtime.checkpoints.target import TargetConfig
 from dspine_trt.shapes import SHAPES
@@ -38,7 +38,7 @@ def write_target(folder: Path, config: dict) -> None:
 
 
 def write_drafter(folder: Path, config: dict) -> None:
-    shapes = DSpineConfig.read(Settings(config, "")).tensor_shapes()
+    shapes = read_block_config(Settings(config, "")).tensor_shapes()
     tensors = {
         name: torch.empty(shape, dtype=torch.bfloat16).normal_(std=0.02) if shape else torch.tensor(1)
         for name, shape in shapes.items()

@@ -18,7 +18,7 @@ PROMPTS = 40
 
 
 def main(drafts: list[str], files: list[Path]) -> None:
-    depths = {draft: Checkpoints.open(TARGET, draft).draft.config.block - 1 for draft in drafts}
+    depths = {draft: Checkpoints.open(TARGET, draft).draft.config.depth for draft in drafts}
     for file in files:
         prompts = read_prompts(file)[:PROMPTS]
         for draft, own in depths.items():

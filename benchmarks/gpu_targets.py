@@ -4,6 +4,7 @@ python benchmarks/gpu_targets.py [OUTPUT FOLDER]
 """
 
 import gc
+import math
 import sys
 import tempfile
 import time
@@ -19,13 +20,15 @@ from dspine_plugins.sampling import Controls, sample
 from dspine_runtime.backends.plans import plan_backend
 from dspine_runtime.bundle import GRAPHS
 from dspine_runtime.checkpoints.files import ModelFiles
+from dspine_runtime.checkpoints.target import EMBEDDING, HEAD
 from dspine_runtime.device import choose_device
 from dspine_runtime.drafting import BlockPass
 from dspine_runtime.engine import Engine
 from dspine_runtime.errors import BuildError
 from dspine_runtime.loading import load_engine
 from dspine_runtime.memory import size_of
-from dspine_runtime.models.dspine import BlockGraph
+from dspine_runtime.models.dspine import DSpineGraph
+from dspine_runtime.models.families import make_tables
 from dspine_runtime.options import Options, settle
 from dspine_runtime.params import SamplingParams
 from dspine_runtime.rehearsal import rehearsal
@@ -37,6 +40,7 @@ from dspine_trt.bench.results import Report
 from dspine_trt.bench.stages import time_stage
 
 SHAPES, CONTEXT, PREFILL, LONG, BATCH, TOKENS = "qwen3-8b", 1024, 2048, 16384, 32, 256
+HYBRID = "qwen3.8-27b"
 
 
 def show(what: str, found: float, target: float | None = None, unit: str = "ms") -> None:
@@ -44,9 +48,11 @@ def show(what: str, found: float, target: float | None = None, unit: str = "ms")
     print(f"{what:<52}{found:9.3f} {unit}{verdict}", flush=True)
 
 
-def run_benchmark(modes: list[str], points: list[tuple[int, int]], output: Path, **options: object) -> Report:
+def run_benchmark(
+    modes: list[str], points: list[tuple[int, int]], output: Path, shapes: str = SHAPES, **options: object
+) -> Report:
     """Each point is (concurrency, context)."""
-    pair = synthetic.random_pair(SHAPES)
+    pair = synthetic.random_pair(shapes)
     prompts = partial(workload.random_prompts, 1, vocabulary=pair.target.config.decoder.vocabulary)
     sweep, params = [(count, prompts(context=size)) for count, size in points], SamplingParams(max_tokens=TOKENS)
     report = Benchmark(pair, synthetic.NoText(), modes, [], sweep, params, options).run()
@@ -73,6 +79,19 @@ def whole_rounds(output: Path) -> None:
     show("round of 64 rows, FP8 target", 1000 * narrow.results[0].time_per_round, 4.2)
 
 
+def hybrid_round(output: Path) -> None:
+    report = run_benchmark(["tree"], [(1, CONTEXT)], output / "hybrid.json", HYBRID, max_draft_tokens=31)
+    print(presentation.as_text(report))
+    pair = synthetic.random_pair(HYBRID)
+    shapes, config = pair.target.config.tensor_shapes(), pair.draft.config.at("int8")
+    reading = 2 * sum(math.prod(shape) for name, shape in shapes.items() if name != EMBEDDING) / report.bandwidth
+    show("27B round of 32 rows over reading its weights", report.results[0].time_per_round / reading, 1.25, "x")
+    pair.check_weights()
+    head, read = (x.files.reader(torch.device("cuda"), torch.bfloat16) for x in (pair.target, pair.draft))
+    tables = make_tables(config, read, matrix := head(HEAD), (matrix,))
+    show("its tables", (size_of(tables.inputs) - size_of([matrix])) / 1e9, 1.5, "GB")
+
+
 def idle_share(engine: Engine, device: torch.device) -> float:
     """Of the time that the engine's own loop takes, the share in which no round is running."""
     params, marks, run_round = SamplingParams(max_tokens=TOKENS), [], engine.runner.run_round
@@ -93,7 +112,7 @@ def idle_share(engine: Engine, device: torch.device) -> float:
     )
 
 
-def injections(module: BlockGraph, device: torch.device) -> float:
+def injections(module: DSpineGraph, device: torch.device) -> float:
     config, like = module.config, module.bias
     x, anchor = like.new_ones(1, config.block, config.decoder.hidden), like.new_ones(1, 2 * config.rank)
     weights = [
@@ -151,7 +170,7 @@ def parts(device: torch.device) -> None:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
         show("time between graph launches", 100 * idle_share(engine, device), 1, "%")
-        extra = torch.cuda.max_memory_reserved(device) - size_of([*weights, decoder.pools, block.pools])
+        extra = torch.cuda.max_memory_reserved(device) - size_of([*weights, decoder.cache.pools, block.pools])
         show("memory beyond weights and KV, default options", extra / 1e9, 2, "GB")
     with side_stream(device):
         show("all injections", 1000 * injections(block.backend.block, device), 0.08)
@@ -163,6 +182,7 @@ def main(output: Path) -> None:
     started = time.perf_counter()
     output.mkdir(parents=True, exist_ok=True)
     whole_rounds(output)
+    hybrid_round(output)
     parts(choose_device("auto"))
     show("this script", (time.perf_counter() - started) / 60, 8, "min")
 

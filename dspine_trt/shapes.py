@@ -17,27 +17,58 @@ _QWEN3_8B_LAYER: Config = {
     "max_position_embeddings": 40960,
 }
 
+_QWEN3_8_27B: Config = {
+    "vocab_size": 248320,
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "rope_theta": 1e7,
+    "rms_norm_eps": 1e-6,
+    "max_position_embeddings": 262144,
+}
+_HYBRID_LAYERS: Config = {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 64,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 48,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+}
+_WINDOW: Config = {"layer_types": ["sliding_attention"] * 5, "use_sliding_window": True, "sliding_window": 8192}
+
+
+def _dspine(target_layers: int, taps: list[int], mask_token: int) -> Config:
+    return {
+        "architectures": ["DFlashDraftModel"],
+        "num_hidden_layers": 5,
+        "num_target_layers": target_layers,
+        "block_size": 16,
+        "dflash_config": {
+            "target_layer_ids": taps,
+            "mask_token_id": mask_token,
+            "draft_block_causal": True,
+            "selected_prefix_code_bridge": {"code_size": 1024, "rank": 512, "eps": 1e-6},
+            "selected_prefix_feature_layers": [1, 2, 3, 4, 5],
+            "selected_prefix_feature_writes": True,
+            "selected_prefix_feature_write_mode": "independent",
+            "selected_prefix_terminal": False,
+            "selected_prefix_last_write_refine": {"head_topk": 16},
+        },
+    }
+
+
 SHAPES: dict[str, tuple[Config, Config]] = {
     "qwen3-8b": (
         _QWEN3_8B_LAYER | {"architectures": ["Qwen3ForCausalLM"], "num_hidden_layers": 36},
-        _QWEN3_8B_LAYER
-        | {
-            "architectures": ["DFlashDraftModel"],
-            "num_hidden_layers": 5,
-            "num_target_layers": 36,
-            "block_size": 16,
-            "dflash_config": {
-                "target_layer_ids": [1, 9, 17, 25, 33],
-                "mask_token_id": 151669,
-                "draft_block_causal": True,
-                "selected_prefix_code_bridge": {"code_size": 1024, "rank": 512, "eps": 1e-6},
-                "selected_prefix_feature_layers": [1, 2, 3, 4, 5],
-                "selected_prefix_feature_writes": True,
-                "selected_prefix_feature_write_mode": "independent",
-                "selected_prefix_terminal": False,
-                "selected_prefix_last_write_refine": {"head_topk": 16},
-            },
-        },
+        _QWEN3_8B_LAYER | _dspine(36, [1, 9, 17, 25, 33], 151669),
+    ),
+    "qwen3.8-27b": (
+        _QWEN3_8_27B | _HYBRID_LAYERS,
+        _QWEN3_8B_LAYER | _QWEN3_8_27B | _WINDOW | _dspine(64, [1, 16, 31, 46, 61], 248070),
     ),
 }
 """Each is (target, drafter)."""

@@ -11,6 +11,8 @@ from dspine_trt import LLM, SamplingParams
 from dspine_trt.cli import main
 from dspine_trt.comparison import first_difference
 from tests.support.fakes import drain, run, submit
+from tests.support.families import make_variant
+from tests.support.hybrid import save_hybrid
 from tests.support.kit import ACCEPTED, ANSWERS, DRAFTER, END_TOKENS, PROMPTS, TARGET, ids, kit_engine, open_kit
 
 pytestmark = pytest.mark.gpu
@@ -39,6 +41,35 @@ def test_a_default_bundle_matches_the_reference_and_accepts_well(tmp_path, backe
         assert isinstance(llm.setup.parity, Parity), llm.setup.parity
         result = llm.generate(PROMPTS[0])
     assert (ids(result), result.speculation.acceptance_length > 8) == (ANSWERS[0], True)
+
+
+@pytest.mark.parametrize("backend", ["torch", "tensorrt"])
+@pytest.mark.parametrize("name", ["dflash", "dspark", "dspark rnn", "dflash2"])
+def test_each_family_drafts_as_on_the_cpu(tmp_path, name, backend):
+    if backend != "torch" and (problem := obstacle(backend, torch.device("cuda"))):
+        pytest.skip(problem)
+    draft, accepted = make_variant(name, tmp_path / "draft"), []
+    build(TARGET, draft, tmp_path / "bundle", backend=backend, dtype="float32", max_batch_size=4, max_num_tokens=64)
+    for models, options in (((tmp_path / "bundle", None), ON_GPU | {"backend": backend}), ((TARGET, draft), {})):
+        with open_kit(*models, speculation="chain", **options) as llm:
+            accepted.append([result.speculation.accepted for result in llm.generate(PROMPTS)])
+    assert accepted[0] == accepted[1]
+
+
+def test_a_language_model_drafts_in_replayed_graphs():
+    with open_kit(draft=TARGET, speculation="chain", **ON_GPU) as llm:
+        results = llm.generate(PROMPTS)
+    assert [ids(result) for result in results] == ANSWERS
+    assert {count for result in results for count in result.speculation.accepted[:-1]} == {4}
+
+
+def test_a_hybrids_trees_give_the_cpus_tokens(tmp_path):
+    save_hybrid(tmp_path)
+    answers, params = [], SamplingParams(max_tokens=40)
+    for draft, options in ((DRAFTER, ON_GPU | {"speculation": "tree"}), (None, {})):
+        with open_kit(tmp_path, draft, **options) as llm:
+            answers.append([ids(result) for result in llm.generate([[5] * 300, *PROMPTS, [5] * 310], params)])
+    assert answers[0] == answers[1]
 
 
 def test_replayed_trees_give_the_cpus_tokens_through_preemption_and_every_sampler():

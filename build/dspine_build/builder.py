@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 
 from dspine_runtime.bundle import DRAFT, GRAPHS, TARGET, Bundle, File, Manifest, Model, plan_name
-from dspine_runtime.checkpoints.dspine import choose_precision
+from dspine_runtime.checkpoints.block import BlockConfig
+from dspine_runtime.checkpoints.drafter import choose_precision
 from dspine_runtime.checkpoints.files import ModelFiles, Source
 from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_runtime.device import architecture, choose_device, choose_dtype, make_current
@@ -64,13 +65,20 @@ def build(
         if source and source.manifest.engines and backend == "tensorrt" and not (arch or architecture(device)):
             arch = source.manifest.engines.architecture  # With no GPU to build for, keep the one that it was for.
             arch = arch if arch in RTX_ARCHITECTURES else None
+        if not isinstance(config, BlockConfig):
+            if arch or backend not in ("auto", "torch"):
+                asked = "arch" if arch else f"backend {backend}"
+                raise ValueError(f"{asked} is for block drafters; a language model drafts on the torch backend")
+            backend = "torch"
         toolchain = choose_toolchain(backend, arch, device)
         Tokenizer(models.target.files.folder)
         models.check_weights()
         if source:
             source.check_files(TARGET, DRAFT, checksums=True)
 
-    engines = EngineBuild(toolchain, config, models.draft.files, engine_dtype, sizes) if toolchain else None
+    engines = None
+    if toolchain and isinstance(config, BlockConfig):
+        engines = EngineBuild(toolchain, config, models.draft.files, engine_dtype, sizes)
     with staged(output) as folder, make_current(device):
         manifest = Manifest(
             backend=toolchain.backend if toolchain else "torch",

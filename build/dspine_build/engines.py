@@ -8,11 +8,11 @@ import torch
 from dspine_plugins.operator import PLUGIN_VERSION
 from dspine_runtime.backends.choice import open_engines
 from dspine_runtime.bundle import Bundle, Engines
-from dspine_runtime.checkpoints.dspine import DSpineConfig
+from dspine_runtime.checkpoints.block import BlockConfig
 from dspine_runtime.checkpoints.files import ModelFiles
 from dspine_runtime.checkpoints.target import EMBEDDING, TargetCheckpoint
 from dspine_runtime.device import architecture, dtype_name
-from dspine_runtime.models.dspine import Tables
+from dspine_runtime.models.families import make_tables
 
 from .graphs import block_graph, context_graph, max_cache_tokens
 from .toolchain import Toolchain
@@ -21,7 +21,7 @@ from .toolchain import Toolchain
 @dataclass(frozen=True)
 class EngineBuild:
     toolchain: Toolchain
-    config: DSpineConfig  # At the draft precision to build.
+    config: BlockConfig  # At the draft precision to build.
     draft: ModelFiles
     dtype: torch.dtype
     limits: dict[str, int]
@@ -50,5 +50,5 @@ class EngineBuild:
         """Of the target, this reads only the embedding and the head. Raises BuildError on a mismatch."""
         embedding, head = map(target.files.reader(device, self.dtype), (EMBEDDING, target.head_name))
         read = self.draft.reader(device, self.dtype)
-        tables = Tables.build(self.config, read, head, (head,))
+        tables = make_tables(self.config, read, head, (head,))
         return str(open_engines(bundle, self.toolchain.backend, self.config, read, embedding, tables).parity)

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from dspine_plugins.acceptance import MAX_NODES
 from dspine_runtime.backends.parity import PARITY_CACHE_TOKENS
-from dspine_runtime.checkpoints.dspine import DSpineConfig
+from dspine_runtime.checkpoints.block import BlockConfig
 from dspine_runtime.checkpoints.files import Reader
 from dspine_runtime.limits import PAGE_SIZE, full_cache_tokens
-from dspine_runtime.models.dspine import BlockGraph, ContextGraph
+from dspine_runtime.models.block import ContextGraph
+from dspine_runtime.models.families import make_block_graph
 
 _MAX_ELEMENTS = 2**31 - 1  # In one TensorRT tensor.
 
@@ -57,12 +58,12 @@ class Graph(NamedTuple):
         return examples, shapes.dynamic_shapes(self.module, examples)
 
 
-def max_cache_tokens(config: DSpineConfig, limits: dict[str, int]) -> int:
+def max_cache_tokens(config: BlockConfig, limits: dict[str, int]) -> int:
     addressable = (_MAX_ELEMENTS // (PAGE_SIZE * math.prod(config.decoder.cell_shape)) - 1) * PAGE_SIZE
     return min(max(full_cache_tokens(limits), PARITY_CACHE_TOKENS), addressable)
 
 
-def context_graph(config: DSpineConfig, read: Reader, limits: dict[str, int]) -> Graph:
+def context_graph(config: BlockConfig, read: Reader, limits: dict[str, int]) -> Graph:
     module = ContextGraph(config, read).eval()
     rows = Axis("rows", 64, max(limits["max_num_tokens"], limits["max_batch_size"] * MAX_NODES))
     inputs = [
@@ -72,12 +73,12 @@ def context_graph(config: DSpineConfig, read: Reader, limits: dict[str, int]) ->
     return Graph("context", module, inputs, ["kv"])
 
 
-def block_graph(config: DSpineConfig, read: Reader, limits: dict[str, int]) -> Graph:
-    module, decoder = BlockGraph(config, read).eval(), config.decoder
+def block_graph(config: BlockConfig, read: Reader, limits: dict[str, int]) -> Graph:
+    module, decoder = make_block_graph(config, read).eval(), config.decoder
     requests = Axis("requests", 1, limits["max_batch_size"])
     width = -(-limits["max_seq_len"] // PAGE_SIZE)
     pages = Axis("pages", width + 1, max_cache_tokens(config, limits) // PAGE_SIZE + 1)
-    dtype, vocabulary = module.bias.dtype, decoder.vocabulary
+    dtype, vocabulary = module.layers.first_norm.dtype, decoder.vocabulary
     narrow = (
         Input("words", torch.int32, (vocabulary, decoder.hidden // 4)),
         Input("scales", torch.float32, (vocabulary, 1)),
@@ -89,9 +90,8 @@ def block_graph(config: DSpineConfig, read: Reader, limits: dict[str, int]) -> G
         Input("lengths", torch.int32, (requests,)),
         Input("page_table", torch.int32, (requests, Axis("table_width", width, width))),
         Input("head", dtype, (vocabulary, decoder.hidden)),
-        Input("senders", dtype, (vocabulary, 2 * config.rank)),
-        Input("receivers", dtype, (vocabulary, config.rank)),
-        *(narrow if decoder.narrow else [Input("search_head", dtype, (vocabulary, decoder.hidden))]),
+        *(Input(name, dtype, (vocabulary, size)) for name, size in config.table_widths.items()),
+        *(narrow if config.coarse_head else [Input("search_head", dtype, (vocabulary, decoder.hidden))]),
         *(Input(f"pools_{layer}", dtype, (pages, PAGE_SIZE, *decoder.cell_shape)) for layer in range(decoder.layers)),
     ]
-    return Graph("block", module, inputs, ["candidates", "transitions"])
+    return Graph("block", module, inputs, module.outputs)

@@ -175,4 +175,4 @@ def _explain(result: Result, engine: Engine) -> None:
         context = result.context + sum(len(answer.tokens) for answer in result.answers) // (2 * len(result.answers))
         rows = round(result.concurrency * (1 + sum(rounds) / len(rounds)))
         result.stages = stages.split_round(engine, result.concurrency, rows, context)
-        result.read_bytes = stages.bytes_read(engine, result.concurrency * context, 1 - rounds.count(0) / len(rounds))
+        result.read_bytes = stages.bytes_read(engine, result.concurrency, context, 1 - rounds.count(0) / len(rounds))

@@ -9,8 +9,10 @@ from torch import nn
 
 from dspine_runtime.drafting import BlockDrafter
 from dspine_runtime.engine import Engine
+from dspine_runtime.language import LanguageDrafter
 from dspine_runtime.measurements import time_calls
 from dspine_runtime.memory import size_of
+from dspine_runtime.models.target import Target
 from dspine_runtime.rehearsal import rehearsal
 from dspine_runtime.shapes import RoundShape
 from dspine_runtime.streams import capture, side_stream
@@ -34,31 +36,39 @@ def split_round(engine: Engine, requests: int, rows: int, context: int) -> dict[
         batch = decoder.state.gather(torch.arange(1, requests + 1, dtype=torch.int32, device=device))
         tree, report = decoder.draft(batch, shape), decoder.report_format(shape.nodes, shape.sampler)
         packed, layout = decoder.select(tree, batch, shape)
-        logits, taps = decoder.verify(packed, layout)
+        logits, trace = decoder.verify(packed, layout)
         verdict = decoder.accept(logits, packed, report)
         stages: dict[str, Callable[[], object]] = {
             "draft": lambda: decoder.draft(batch, shape),
             "select": lambda: decoder.select(tree, batch, shape),
             "verify": lambda: decoder.verify(packed, layout),
             "accept": lambda: report.write(decoder.accept(logits, packed, report), logits, tree),
-            "commit": lambda: decoder.commit(verdict, packed, taps),
+            "commit": lambda: decoder.commit(verdict, packed, trace),
         }
         idle = ["commit"] * (decoder.drafter is None) + ["draft"] * (shape.nodes == 1)
         reset()
         return {name: 0.0 if name in idle else time_stage(run, device, reset) for name, run in stages.items()}
 
 
-def bytes_read(engine: Engine, tokens: int, drafting: float) -> int:
-    """The weights, and the cache for `tokens` of context, when that share of the rounds drafts."""
-    decoder = engine.decoder
+def bytes_read(engine: Engine, requests: int, context: int, drafting: float) -> int:
+    """The weights, and the requests' caches and states, when that share of the rounds drafts."""
+    decoder, drafter = engine.decoder, engine.decoder.drafter
 
-    def cache(pools: torch.Tensor) -> int:
+    def cache(pools: torch.Tensor, window: int = 0) -> int:
+        tokens = requests * min(context, window or context)
         return tokens * len(pools) * math.prod(pools.shape[3:]) * pools.element_size()
 
-    total = size_of([*decoder.target.layers.parameters(), *decoder.target.head.matrix]) + cache(decoder.pools)
-    if isinstance(decoder.drafter, BlockDrafter):
-        block = decoder.drafter.block
+    total = weight_bytes(decoder.target) + cache(decoder.cache.pools) + size_of([decoder.cache.states[:, :requests]])
+    if isinstance(drafter, BlockDrafter):
+        block = drafter.block
         for graph, share in ((block.backend.context, 1.0), (block.backend.block, drafting)):
             total += int(share * size_of([*graph.parameters()])) if isinstance(graph, nn.Module) else 0
-        total += int(drafting * (size_of(block.tables.search) + cache(block.pools)))
+        total += int(drafting * (size_of(block.tables.search) + cache(block.pools, min(block.config.decoder.windows))))
+    elif isinstance(drafter, LanguageDrafter):
+        total += int(drafting * drafter.config.depth * (weight_bytes(drafter.model) + cache(drafter.pools)))
     return total
+
+
+def weight_bytes(model: Target) -> int:
+    """Those that every pass reads."""
+    return size_of([*model.layers.parameters(), *model.head.matrix])

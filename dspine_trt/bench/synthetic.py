@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dspine_runtime.checkpoints.dspine import DSpineCheckpoint, DSpineConfig
+from dspine_runtime.checkpoints.block import BlockCheckpoint
+from dspine_runtime.checkpoints.drafter import DraftConfig, read_block_config
 from dspine_runtime.checkpoints.files import ModelFiles, Reader, Shapes
 from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_runtime.checkpoints.settings import Settings
@@ -62,7 +63,7 @@ class NoText(Tokenizer):
 def random_pair(name: str) -> Checkpoints:
     target, draft = (RandomFiles(name, config) for config in SHAPES[name])
     checkpoint = TargetCheckpoint(target)
-    return Checkpoints(checkpoint, DSpineCheckpoint(draft, checkpoint.config))
+    return Checkpoints(checkpoint, BlockCheckpoint(draft, read_block_config(draft.config), checkpoint.config))
 
 
 def force_choices(target: Target) -> None:
@@ -83,14 +84,14 @@ class ForcedGrower(TreeGrower):
     Where there is room they alternate with wrong ones, so that commit has rows to move.
     """
 
-    def __init__(self, config: DSpineConfig, drafting: Drafting, device: torch.device) -> None:
+    def __init__(self, config: DraftConfig, drafting: Drafting, device: torch.device) -> None:
         super().__init__(config, drafting, device)
         node = torch.arange(drafting.max_draft_tokens + 1, dtype=torch.int32, device=device)
         stride, self._vocabulary = 2 if len(node) > 2 * ACCEPTED else 1, config.decoder.vocabulary
         right = (node % stride == 0) & (node // stride <= min(ACCEPTED, self.depth))
         self._offsets, self._parents = (node // stride).where(right, 0), (node - stride).clamp(min=0).where(right, 0)
 
-    def grow(self, state: SlotState, batch: Batch, candidates: Tensor, transitions: Tensor) -> Tree:
+    def grow(self, state: SlotState, batch: Batch, *table: Any, **named: Any) -> Tree:
         tokens = (batch.anchors[:, None] + self._offsets) % self._vocabulary
-        tree = super().grow(state, batch, candidates, transitions)
+        tree = super().grow(state, batch, *table, **named)
         return tree._replace(tokens=tokens, parents=self._parents.expand_as(tokens))

@@ -27,7 +27,7 @@ LIMITS: Options = {
 }
 MODEL: Options = {
     "model": (str, f"a bundle, a folder or a hub id (default: {TARGET})"),
-    "draft": (str, "a DSpine drafter's folder or hub id (default: the bundle's, or the packaged one)"),
+    "draft": (str, "a drafter or a small model, as a folder or a hub id (default: the bundle's, or the packaged one)"),
 }
 ENGINE: Options = {
     "device": (str, "cpu, cuda or cuda:N (default: a GPU if there is one)"),
@@ -99,10 +99,11 @@ TRAIN_BUDGET: Options = {
     "steps": (int, "training steps (default: by the time, or else by the corpus)"),
 }
 TRAIN_DRAFTER: Options = {
+    "method": (str, "dspine, dspark or dflash (default: dspine, or that of --init)"),
     "init": (str, "a drafter to adapt, as a folder or a hub id"),
     "layers": (int, "(default: 3, or 5 for a large target on a GPU)"),
-    "block": (int, "rows in a block, one more than its drafts (default: 12, or 16 for a large target on a GPU)"),
-    "injection": (bool, "train the injections and the refinement (default: on)"),
+    "block": (int, "the anchor and the drafts of a block (default: 12, or 16 for a large target on a GPU)"),
+    "injection": (bool, "train DSpine's injections and the refinement (default: on)"),
     "learning_rate": (float, "its peak (default: by the drafter's size)"),
     "seed": (int, "(default: 0)"),
     "device": ENGINE["device"],
@@ -209,7 +210,7 @@ def dspine_parser() -> argparse.ArgumentParser:
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="dspine-build", description="Compile a DSpine drafter, and bundle it with its target.")
+    parser = _Parser(prog="dspine-build", description="Compile a drafter, and bundle it with its target.")
     parser.add_argument("--target", help=f"the model's folder or hub id (default: {TARGET})")
     parser.add_argument("--draft", help="the drafter's folder or hub id (default: the packaged one)")
     parser.add_argument("--output", metavar="DIR", help="the bundle to write (default: the target's name + .dspine)")

@@ -40,7 +40,7 @@ def run(arguments: Namespace) -> None:
             raise ValueError("there is no speculation to verify; give --draft, and a speculation other than off")
         if isinstance(llm.setup.parity, BuildError):
             raise llm.setup.parity
-        parity = llm.setup.parity or "on the CPU, the references themselves run"
+        parity = llm.setup.parity or "it runs the reference modules themselves"
         _report("ok" if llm.setup.parity else "skipped", "parity", f"{llm.setup.backend} backend: {parity}")
         prompts = [llm.encode_chat(messages, enable_thinking=False) for messages in conversations]
         results, mode = llm.generate(prompts, params), llm.setup.speculation

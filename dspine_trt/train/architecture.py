@@ -35,15 +35,27 @@ class Architecture:
         code = min(max(64, _power_of_two(own.hidden // 8)), _power_of_two(room // 2))
         return cls(3, 12, _spread(last), -(-own.hidden // 48) * 64, *attention, code, 2 * code)
 
-    def config(self, target: TargetCheckpoint, mask_token: int) -> dict[str, Any]:
+    def config(self, method: str, target: TargetCheckpoint, mask_token: int) -> dict[str, Any]:
+        """In the format of the method's authors."""
         own, rope = target.config.decoder, {"rope_theta": 1e6}
-        options = official_options(self.layers, self.code, self.rank, _CANDIDATES)
+        options = {"target_layer_ids": [*self.taps], "mask_token_id": mask_token}
+        if method == "dspark":
+            family = options | {
+                "architectures": ["Qwen3DSparkModel"],
+                "block_size": self.block - 1,
+                "markov_rank": min(self.rank, 256),
+                "markov_head_type": "vanilla",
+                "enable_confidence_head": True,
+                "confidence_head_with_markov": True,
+                "num_anchors": 512,
+            }
+        else:
+            options |= official_options(self.layers, self.code, self.rank, _CANDIDATES) if method == "dspine" else {}
+            family = {"architectures": ["DFlashDraftModel"], "dflash_config": options, "block_size": self.block}
         return {
-            "architectures": ["DFlashDraftModel"],
+            **family,
             "model_type": "qwen3",
             "dtype": "bfloat16",
-            "dflash_config": options | {"target_layer_ids": [*self.taps], "mask_token_id": mask_token},
-            "block_size": self.block,
             "num_hidden_layers": self.layers,
             "layer_types": ["full_attention"] * self.layers,
             "hidden_size": own.hidden,

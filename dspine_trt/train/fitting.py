@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from torch import Tensor
 
-from dspine_runtime.checkpoints.dspine import DSpineConfig
+from dspine_runtime.checkpoints.drafter import read_block_config
 from dspine_runtime.checkpoints.settings import Settings
 from dspine_runtime.models.target import Target
 
@@ -25,7 +25,7 @@ _MOST_FAILURES = 10
 
 def fit(recipe: Recipe, ranks: Ranks, run: Run, target: Target, report: Report, saved: dict[str, Tensor]) -> None:
     """Goes on from where `report` and `saved` stand, and keeps `report` up to date."""
-    started, config = time.monotonic() - report.seconds, DSpineConfig.read(Settings(report.config, ""))
+    started, config = time.monotonic() - report.seconds, read_block_config(Settings(report.config, ""))
     trainer = Trainer(recipe, ranks, target, Corpus(run.corpus, report.shards), config, saved)
     allowed = recipe.options.seconds or math.inf
     pace = Pace(trainer.steps, max(allowed - report.writing_seconds, allowed / 4))
@@ -56,4 +56,4 @@ def fit(recipe: Recipe, ranks: Ranks, run: Run, target: Target, report: Report, 
             update(report.progress, f"step {report.step:,}{held_out}")
     if ranks.leads:
         measure()
-        run.finish(report.config, trainer.weights.official(), report.card(recipe.options, config), asdict(report))
+        run.finish(report.config, trainer.checkpoint(), report.card(recipe.options, config), asdict(report))

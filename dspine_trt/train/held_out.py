@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dspine_runtime.checkpoints.dspine import DSpineConfig
+from dspine_runtime.checkpoints.block import BlockConfig
 from dspine_runtime.checkpoints.files import Reader
 from dspine_runtime.drafting import Backend, BlockPass
 from dspine_runtime.limits import PAGE_SIZE, Limits
-from dspine_runtime.models.dspine import BlockGraph, ContextGraph, Tables
+from dspine_runtime.models.block import ContextGraph
+from dspine_runtime.models.families import make_block_graph, make_tables
 from dspine_runtime.models.linear import pack, pack_weights
 from dspine_runtime.state import Batch, upload
 
@@ -19,16 +20,16 @@ from .examples import Example
 
 @torch.inference_mode()
 def replay(
-    config: DSpineConfig, read: Reader, embedding: Tensor, head: Tensor, examples: list[Example], taps: Iterable[Tensor]
+    config: BlockConfig, read: Reader, embedding: Tensor, head: Tensor, examples: list[Example], taps: Iterable[Tensor]
 ) -> list[int]:
     """The tokens that each round of chain speculation would emit, were the target to give these answers again.
 
     `taps` gives [tokens, taps, hidden] for each example. For greedy answers, this is what the runtime would count.
     """
     device, width = embedding.device, -(-max(len(example.tokens) for example in examples) // PAGE_SIZE)
-    graphs = ContextGraph(config, read), BlockGraph(config, read)
+    graphs = ContextGraph(config, read), make_block_graph(config, read)
     pack_weights(graphs[1], embedding.dtype)
-    tables = Tables.build(config, read, head, pack((head,), None, head.dtype))
+    tables = make_tables(config, read, head, pack((head,), None, head.dtype))
     span = width * PAGE_SIZE
     drafter = BlockPass(config, Backend("torch", *graphs), embedding, tables, Limits(1, span, 1, len(examples) * span))
     for index, rows in enumerate(taps):
@@ -40,7 +41,7 @@ def replay(
     while live := {index: at for index, at in anchors.items() if at is not None}:
         pages = np.array([*live])[:, None] * width + np.arange(width)
         request = [*live], [*live.values()], [examples[index].tokens[at] for index, at in live.items()], pages
-        candidates, transitions = drafter.draft(Batch(*(upload(column, device) for column in request)))
+        candidates, transitions, *_ = drafter.draft(Batch(*(upload(column, device) for column in request)))
         for (index, at), tokens, choices in zip(live.items(), candidates.tolist(), transitions.argmax(-1).tolist()):
             emitted.append(_walk(examples[index], at, tokens, choices))
             anchors[index] = _next_anchor(examples[index], at + emitted[-1])

@@ -1,4 +1,4 @@
-"""The loss: DSpine's three terms, distilled from the target over a sample of the vocabulary."""
+"""The loss: the target distilled over a sample of the vocabulary, and a term for each head that a drafter has."""
 
 from typing import NamedTuple
 
@@ -55,9 +55,13 @@ def loss(student: Student, teacher: Teacher, batch: Batch, emphasis: Emphasis) -
     hidden, wanted = _teach(teacher, batch, head)
 
     logits = F.linear(drafts.first.contiguous(), head)
+    logits = logits if drafts.correction is None else logits + drafts.correction
     is_label = labels == torch.arange(len(head), device=head.device)
     terms, surprise = _distil(logits.float(), wanted, is_label, emphasis.sharpness)
     chance, final = (-surprise).exp(), drafts.first
+    if drafts.confidence is not None:
+        overlap = torch.minimum(logits.detach().float().softmax(-1), wanted).sum(-1).clamp(max=1)
+        terms = terms + F.binary_cross_entropy_with_logits(drafts.confidence, overlap, reduction="none")
     if drafts.refined is not None:
         candidates, final = logits.detach().topk(student.config.candidates, sorted=False).indices, drafts.refined
         scores = (final[:, :, None].float() * F.embedding(candidates, head).float()).sum(-1)

@@ -1,4 +1,4 @@
-"""Muon for the backbone's matrices, and AdamW for the bridge and the norms."""
+"""Muon for the backbone's matrices, and AdamW for the heads and the norms."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dspine_runtime.checkpoints.dspark import CONFIDENCE, MARKOV
 from dspine_runtime.checkpoints.dspine import BRIDGE
 
+_HEADS = (BRIDGE, MARKOV, CONFIDENCE)
 _VECTOR_RATE = 2  # Norm weights are near 1, and so far larger than a matrix's entries.
 
 
@@ -15,11 +17,11 @@ class Optimizer:
     def __init__(self, tensors: Mapping[str, Tensor], peak_rate: float) -> None:
         self._tensors = tensors
         vectors = [tensor for tensor in tensors.values() if tensor.ndim == 1]
-        bridge, backbone = (
-            [tensor for name, tensor in tensors.items() if tensor.ndim > 1 and name.startswith(BRIDGE) == in_bridge]
-            for in_bridge in (True, False)
+        heads, backbone = (
+            [tensor for name, tensor in tensors.items() if tensor.ndim > 1 and name.startswith(_HEADS) == in_head]
+            for in_head in (True, False)
         )
-        groups: list[dict[str, Any]] = [{"params": bridge}, {"params": vectors, "lr": _VECTOR_RATE * peak_rate}]
+        groups: list[dict[str, Any]] = [{"params": heads}, {"params": vectors, "lr": _VECTOR_RATE * peak_rate}]
         self._parts = (
             torch.optim.Muon(backbone, peak_rate, 0.05, momentum=0.85, ns_steps=3, adjust_lr_fn="match_rms_adamw"),
             torch.optim.AdamW(groups, peak_rate, betas=(0.9, 0.98), weight_decay=0, fused=True),

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
 from dspine_runtime.checkpoints.dspine import MAX_BLOCK
-from dspine_runtime.errors import check_integer, check_number
+from dspine_runtime.errors import check_choice, check_integer, check_number
 
 from ..defaults import public_name
 
+METHODS = ("dspine", "dspark", "dflash")
 _AMOUNT = r"(\d+(?:\.\d+)?)\s*(s|m|h|d)(?:ec(?:ond)?|in(?:ute)?|(?:ou)?r|ay)?s?\s*"
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _PLACES = ("target", "output", "prompts", "conversations", "corpus", "init")
@@ -30,6 +31,7 @@ class TrainOptions:
     time: str | None = None
     tokens: int | None = None
     steps: int | None = None
+    method: str | None = None
     init: str | None = None
     layers: int | None = None
     block: int | None = None
@@ -46,6 +48,8 @@ class TrainOptions:
             for name, limits in bounds.items():
                 if (value := getattr(self, name)) is not None:
                     check(name, value, *limits)
+        if self.method is not None and check_choice("method", self.method, METHODS) != "dspine" and not self.injection:
+            raise ValueError(f"injection applies to method dspine, not {self.method}")
         if self.time is not None and not self.seconds:
             raise ValueError(f"time must be a duration such as 90s, 30m or 1h30m, not {self.time!r:.40}")
         if self.own_share is not None and not (self.prompts or self.conversations):

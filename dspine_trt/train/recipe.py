@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from dspine_runtime.checkpoints.dspine import DSpineConfig
+from dspine_runtime.checkpoints.block import BlockCheckpoint, BlockConfig
+from dspine_runtime.checkpoints.drafter import read_block_config
 from dspine_runtime.checkpoints.files import Shapes
 from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_runtime.checkpoints.settings import Settings
@@ -18,7 +19,7 @@ from dspine_runtime.memory import host_memory
 
 from .architecture import Architecture
 from .batches import BatchShape
-from .options import TrainOptions
+from .options import METHODS, TrainOptions
 from .writing import Style
 
 WRITING_SHARE = 0.35  # Of the time.
@@ -37,6 +38,12 @@ class Recipe:
     def check(self) -> None:
         """Refuse now what would otherwise fail only once the corpus is written."""
         options, target = self.options, self.checkpoints.target.config
+        if self.checkpoints.draft:
+            found = self.start.config.family.lower() if self.start else "a language model"
+            if found not in METHODS:
+                raise ValueError(f"init must be a drafter of one of the methods {', '.join(METHODS)}, not {found}")
+            if options.method not in (None, found):
+                raise ValueError(f"method is {options.method}, but init is a drafter of method {found}")
         if options.compile and not shutil.which("g++"):
             raise ValueError("compile needs g++, which is not on the PATH")
         if (options.max_tokens or 0) >= self.max_seq_len:
@@ -46,6 +53,10 @@ class Recipe:
         if needed > self._memory:
             sizes = f"about {needed / 1e9:.0f} GB, and {self.device} has {self._memory / 1e9:.0f}"
             raise ValueError(f"training would need {sizes}; lower layers, block or max_seq_len")
+
+    @property
+    def start(self) -> BlockCheckpoint | None:
+        return draft if isinstance(draft := self.checkpoints.draft, BlockCheckpoint) else None
 
     @property
     def on_gpu(self) -> bool:
@@ -71,20 +82,21 @@ class Recipe:
 
     def config_values(self, mask_token: int) -> dict[str, Any]:
         """The drafter's `config.json`."""
-        target, start, options = self.checkpoints.target, self.checkpoints.draft, self.options
+        target, start, options = self.checkpoints.target, self.start, self.options
         if start:
             values = {
                 key: x for key, x in start.files.config.values.items() if key not in ("auto_map", "dspine_config")
             }
-            return values | {"block_size": options.block or start.config.block, "dtype": "bfloat16"}
+            rows = options.block - start.config.shifted if options.block else start.config.block
+            return values | {"block_size": rows, "dtype": "bfloat16"}
         suited = Architecture.suiting(target.config, self.on_gpu)
         asked = replace(suited, layers=options.layers or suited.layers, block=options.block or suited.block)
-        return asked.config(target, mask_token)
+        return asked.config(options.method or "dspine", target, mask_token)
 
     @cached_property
-    def outline(self) -> DSpineConfig:
+    def outline(self) -> BlockConfig:
         """The drafter, before the corpus has shown which token can be its mask."""
-        return DSpineConfig.read(Settings(self.config_values(0), ""))
+        return read_block_config(Settings(self.config_values(0), ""))
 
     @property
     def tokens(self) -> float:
@@ -129,9 +141,10 @@ class Recipe:
 
     def identity(self, own_digest: str | None) -> tuple[dict[str, Any], dict[str, Any]]:
         """What must stay the same for a run to resume, and for its corpus to be added to."""
-        target, start, asked = self.checkpoints.target, self.checkpoints.draft, asdict(self.options)
+        target, start, asked = self.checkpoints.target, self.start, asdict(self.options)
         run = {name: asked[name] for name in ("tokens", "steps", "layers", "block", "injection", "learning_rate")}
         run |= {"seed": asked["seed"], "time": self.options.seconds, "corpus": bool(asked["corpus"])}
+        run["method"] = None if start or asked["method"] == "dspine" else asked["method"]
         corpus = {name: asked[name] for name in ("own_share", "max_tokens", "max_seq_len", "temperature", "thinking")}
         corpus |= {"target": target.files.fingerprint(), "prompts and conversations": own_digest}
         return run | {"init": start and start.files.fingerprint()}, corpus

@@ -5,7 +5,7 @@ import textwrap
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from dspine_runtime.checkpoints.dspine import DSpineConfig
+from dspine_runtime.checkpoints.block import BlockConfig
 
 from ..defaults import public_name
 from .options import TrainOptions
@@ -52,14 +52,14 @@ class Report:
         ]
         return "\n".join([f"{'step':>7}  {'time':>8}  held-out acceptance length", *lines])
 
-    def card(self, options: TrainOptions, config: DSpineConfig) -> str:
+    def card(self, options: TrainOptions, config: BlockConfig) -> str:
         """Names that the user chose stand only in quoted YAML and in indented code."""
         target, shape = public_name(options.target), f"{config.decoder.layers} layers, block {config.block}"
         rows = {"target": target, "drafter": f"{shape}, taps {[*config.taps]}"} | self.rows()
         facts = "\n".join(f"{name:<11} {value}" for name, value in rows.items())
         base = f"base_model: {json.dumps(target)}\n" if "/" in target else ""
         return (
-            f"---\n{base}tags: [speculative-decoding, dspine]\n---\n\n# A DSpine drafter\n\n"
+            f"---\n{base}tags: [speculative-decoding, {config.family.lower()}]\n---\n\n# A {config.family} drafter\n\n"
             "It drafts tokens for its target to verify, so it changes the target's speed and not its answers.\n"
             "Give this folder to dspine-trt as `draft`.\n\n"
             f"{_code(facts)}\n\n## Training\n\n{_code(options.command())}\n\n{_code(self.chart())}\n"

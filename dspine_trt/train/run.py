@@ -106,7 +106,7 @@ def _check_folder(role: str, folder: Path, record: Path, settings: Mapping[str, 
     stored = Settings.read(record)
     if (found := stored.get("format", int)) != FORMAT:
         raise ValueError(f"{record} has format {found}, and this release reads {FORMAT}; upgrade dspine-trt")
-    for name, before in stored.get("settings", dict).items():
+    for name, before in (dict.fromkeys(settings) | stored.get("settings", dict)).items():
         if settings.get(name) != before:
             change = f"{name} was {_shown(before)}, and is now {_shown(settings.get(name))}"
             raise ValueError(f"{role} {folder} was begun with other options ({change}); use those, or a new folder")

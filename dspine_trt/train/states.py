@@ -8,16 +8,19 @@ import torch
 from torch import Tensor
 
 from dspine_plugins.attention import Layout
+from dspine_plugins.packing import SPARE_SLOT
+from dspine_runtime.caches import TargetCache
 from dspine_runtime.calibration import Calibration
+from dspine_runtime.checkpoints.block import BlockConfig
 from dspine_runtime.checkpoints.decoder import DecoderConfig
-from dspine_runtime.checkpoints.dspine import DSpineConfig
+from dspine_runtime.drafting import Seen
 from dspine_runtime.growth import Tree
-from dspine_runtime.limits import PAGE_SIZE, Limits
+from dspine_runtime.limits import Limits
 from dspine_runtime.models.target import Target
 from dspine_runtime.state import Batch, SlotState, upload
 
 
-def state_layers(drafter: DSpineConfig, target: DecoderConfig) -> list[int]:
+def state_layers(drafter: BlockConfig, target: DecoderConfig) -> list[int]:
     """The taps, and the last layer, from which the target's own distribution follows."""
     return [*dict.fromkeys((*drafter.taps, target.layers - 1))]
 
@@ -33,8 +36,8 @@ class Recorder:
         shape = 1, limits.pages + 1, limits.page_size, len(layers), target.config.hidden
         self.pools = target.embedding.new_empty(shape, dtype=torch.bfloat16)
 
-    def observe(self, taps: Tensor, positions: Tensor, cells: Tensor, *, idle: bool = False) -> None:
-        self.pools.view(-1, taps.shape[1])[cells] = taps.bfloat16()
+    def observe(self, state: SlotState, seen: Seen) -> None:
+        self.pools.flatten(0, 2)[seen.cells] = torch.stack(seen.taps, 1).bfloat16()
 
     def propose(self, state: SlotState, batch: Batch) -> Tree:
         return Tree.bare(batch.anchors)
@@ -52,6 +55,7 @@ def compute_states(target: Target, tokens: np.ndarray, layers: Sequence[int]) ->
     spans = np.stack((steps, np.full_like(steps, len(tokens))), 1)
     put = partial(upload, device=device)
     layout = Layout(put([[0]]), put([0]), put([[0, len(tokens)]]), put(steps), put(spans), prefill=True)
-    pool = target.embedding.new_zeros(1, PAGE_SIZE, *target.config.cell_shape)
-    _, taps = target(put(tokens), layout, [pool] * target.config.layers, layers)
+    cache = TargetCache(target.config, Limits(0, 1, 1, 0), target.embedding)  # It has only the spare slot and page.
+    cache.start(SPARE_SLOT, None)
+    _, taps = target(put(tokens), layout, cache.by_layer(put([SPARE_SLOT]), put([0]), 1)[0], layers)
     return torch.stack(taps, 1)

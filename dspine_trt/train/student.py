@@ -1,6 +1,7 @@
 """The runtime's drafter modules, run on many blocks of each conversation at once."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -8,27 +9,33 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dspine_plugins.injection import address, deliver
-from dspine_plugins.pointwise import add_norm, rms_norm
-from dspine_runtime.checkpoints.dspine import BRIDGE, DSpineConfig
+from dspine_plugins.pointwise import rms_norm
+from dspine_runtime.checkpoints.block import BlockConfig
+from dspine_runtime.checkpoints.dspark import RECEIVERS, SENDERS
+from dspine_runtime.checkpoints.dspine import BRIDGE
 from dspine_runtime.checkpoints.files import Reader
-from dspine_runtime.models.dspine import BlockGraph, ContextGraph, as_senders
-from dspine_runtime.models.layers import Rotary
+from dspine_runtime.models.attention import Rotary
+from dspine_runtime.models.block import Block, ContextGraph
+from dspine_runtime.models.dspark import DSparkGraph
+from dspine_runtime.models.dspine import DSpineGraph, as_senders
+from dspine_runtime.models.families import make_block_graph
 
 from .batches import Batch
 
 
-def teacher_layers(config: DSpineConfig) -> int:
+def teacher_layers(config: BlockConfig) -> int:
     """How many layers, from the first, the curriculum applies to: three of five."""
     return min(round(0.6 * config.decoder.layers), config.decoder.layers - 1)
 
 
 @dataclass(frozen=True)
 class AnchoredBlocks:
-    """Each block sees its conversation up to its anchor, and itself causally."""
+    """Each block sees its conversation up to its anchor, and itself."""
 
     anchors: Tensor  # [conversations, anchors]
     context_positions: Tensor  # [conversations, length]
     row_positions: Tensor  # [conversations, anchors, block]
+    causal: bool
     cells: None = None
 
     def attend(self, qkv: Tensor, pool: Tensor, window: int) -> Tensor:
@@ -44,7 +51,7 @@ class AnchoredBlocks:
 
         step = torch.arange(block, device=q.device)
         seen = (torch.arange(length, device=q.device) < self.anchors[..., None])[:, :, None]
-        seen_own = step <= step[:, None]
+        seen_own = (step <= step[:, None]) | (not self.causal)
         if window:
             seen = seen & (self.context_positions[:, None, None] > self.row_positions[..., None] - window)
             seen_own = seen_own & (step > step[:, None] - window)
@@ -60,20 +67,23 @@ class AnchoredBlocks:
 
 
 class Drafts(NamedTuple):
-    """Each is [blocks, block - 1, ...]. Without injections there is only `first`."""
+    """Each is [blocks, depth, ...]. Those after the first belong to DSpine's injections, or to DSpark's heads."""
 
     first: Tensor  # The head's input after the first pass.
-    refined: Tensor | None  # The same, with the last write redone for the true predecessor.
-    alignment: Tensor | None  # One minus the cosine between a layer's code and the true token's, summed over layers.
+    refined: Tensor | None = None  # The same, with the last write redone for the true predecessor.
+    alignment: Tensor | None = None  # One minus the cosine of a layer's code and the true token's, summed over layers.
+    correction: Tensor | None = None  # What the true predecessor adds to the logits of the batch's vocabulary.
+    confidence: Tensor | None = None
 
 
 class Student:
     """Made anew for each step, from a reader whose tensors carry gradients back to the checkpoint's."""
 
-    def __init__(self, config: DSpineConfig, read: Reader, embedding: Tensor, rotary: Rotary, injects: bool) -> None:
+    def __init__(self, config: BlockConfig, read: Reader, embedding: Tensor, rotary: Rotary, injects: bool) -> None:
         self.config, self.embedding, self.rotary, self.injects = config, embedding, rotary, injects
-        self.context, self.block = ContextGraph(config, read), BlockGraph(config, read)
-        self.codebook = read(f"{BRIDGE}codebook")
+        self.context, self.block = ContextGraph(config, read), make_block_graph(config, read)
+        names = [f"{BRIDGE}codebook"] if isinstance(self.block, DSpineGraph) else [SENDERS, RECEIVERS]
+        self.tables = [read(name) for name in names if config.table_widths]
 
     def draft(self, batch: Batch, teacher_chance: Tensor) -> Drafts:
         config, (count, length) = self.config, batch.positions.shape
@@ -81,22 +91,38 @@ class Student:
         pools = self.context(taps, self.rotary(batch.positions.flatten())).unflatten(0, (count, length)).unbind(3)
 
         tokens = batch.tokens.flatten(0, 1)
-        step = torch.arange(tokens.shape[1], device=tokens.device)
+        step = torch.arange(tokens.shape[1] - config.shifted, device=tokens.device)
         positions = batch.positions.gather(1, batch.anchors)[..., None] + step
-        embeddings = F.embedding(tokens.where(step == 0, config.mask_token), self.embedding)
-        codes = F.embedding(tokens, self.codebook)
-        truth = as_senders(codes[:, :-1], self.block.mix)
-        taught = (batch.coins.flatten() < teacher_chance)[:, None] | (step[:-1] == 0)
-        spine = _Spine(truth, taught, codes[:, 1:], teacher_layers(config))
-        layout = AnchoredBlocks(batch.anchors, batch.positions, positions)
-        rotation, inject = self.rotary(positions.flatten(0, 1)), spine.inject if self.injects else _pass_by
-        first, before, gate = self.block.first_pass(embeddings, rotation, truth[:, 0], layout, pools, inject)
-        if not self.injects:
-            return Drafts(first[:, 1:], None, None)
+        embeddings = F.embedding(tokens[:, :1].where(step == 0, config.mask_token), self.embedding)
+        layouts = [AnchoredBlocks(batch.anchors, batch.positions, positions, causal) for causal in config.causal]
+        block = Block(embeddings, self.rotary(positions.flatten(0, 1)), layouts, pools)
+        if isinstance(self.block, DSpineGraph) and self.injects:
+            return self._injected(self.block, block, tokens, batch.coins.flatten() < teacher_chance)
+        first = self.block.first_pass(block)[0]
+        if isinstance(self.block, DSparkGraph):
+            return self._corrected(self.block, first, tokens[:, :-1], batch.vocabulary)
+        return Drafts(first)
 
+    def _injected(self, graph: DSpineGraph, block: Block, tokens: Tensor, taught: Tensor) -> Drafts:
+        codes = F.embedding(tokens, self.tables[0])
+        truth, step = as_senders(codes[:, :-1], graph.mix), torch.arange(tokens.shape[1] - 1, device=tokens.device)
+        spine = _Spine(truth, taught[:, None] | (step == 0), codes[:, 1:], teacher_layers(self.config))
+        first, before, gate = graph.first_pass(block, partial(graph.inject, spine.inject, truth[:, 0]))
         write, norm = spine.last_weights
-        refined = rms_norm(deliver(before, gate, truth, self.block.bias, write)[:, 1:], norm, eps=config.decoder.eps)
-        return Drafts(first[:, 1:], refined, torch.stack(spine.misalignments).sum(0))
+        refined = rms_norm(deliver(before, gate, truth, graph.bias, write)[:, 1:], norm, eps=self.config.decoder.eps)
+        return Drafts(first, refined, torch.stack(spine.misalignments).sum(0))
+
+    def _corrected(self, graph: DSparkGraph, first: Tensor, parents: Tensor, vocabulary: Tensor) -> Drafts:
+        codes = correction = None
+        if self.tables:
+            codes, messages = F.embedding(parents, self.tables[0]), []
+            state = torch.zeros_like(codes[:, :1])
+            for own, hidden in zip(codes.split(1, 1), first.split(1, 1)):
+                message, state = graph.message(own, hidden, state)
+                messages.append(message)
+            correction = F.linear(torch.cat(messages, 1), F.embedding(vocabulary, self.tables[1]))
+        confidence = graph.confidence(first, codes) if graph.config.confidence else None
+        return Drafts(first, correction=correction, confidence=confidence)
 
 
 class _Spine:
@@ -121,11 +147,3 @@ class _Spine:
         code = F.normalize(F.linear(stream, read)[:, 1:].float(), dim=-1)
         self.misalignments.append(1 - (code * self._codes).sum(-1))
         return rms_norm(stream, norm, eps=norm_eps), stream, before, gate
-
-
-def _pass_by(
-    x: Tensor, residual: Tensor, *weights: Tensor, eps: float, norm_eps: float
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """What `gated_injection` comes to while its write matrix is zero."""
-    x, stream = add_norm(x, weights[-1], residual, eps=norm_eps)
-    return x, stream, stream, stream

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dspine_runtime.checkpoints.dspine import DSpineConfig
-from dspine_runtime.models.layers import Rotary
+from dspine_runtime.checkpoints.block import BlockConfig
+from dspine_runtime.checkpoints.dspark import TARGET_COPIES
+from dspine_runtime.models.attention import Rotary
 from dspine_runtime.models.target import Target
 
 from .batches import Batches
@@ -35,7 +36,7 @@ class Trainer:
         ranks: Ranks,
         target: Target,
         corpus: Corpus,
-        config: DSpineConfig,
+        config: BlockConfig,
         saved: dict[str, Tensor],
     ) -> None:
         """`saved` is an earlier `state`, or empty."""
@@ -49,7 +50,7 @@ class Trainer:
         self.steps = recipe.steps(self._batches.per_epoch / self.batches_a_step)
 
         # The target's tensors were made for inference, so autograd takes only copies of them.
-        self._embedding, self._rotary = target.embedding.clone(), Rotary(config.decoder.rope, ranks.device)
+        self._embedding, self._rotary = target.embedding.clone(), Rotary(config.decoder, ranks.device)
         head = self._embedding if target.head_matrix is target.embedding else target.head_matrix.clone()
         norm = [*target.layers][-1].next_norm.clone()
         spread = logit_spread(head, torch.from_numpy(counts).to(ranks.device))
@@ -90,11 +91,18 @@ class Trainer:
         tables = self._embedding, self._teacher.head
         return fmean(replay(self._config, lambda name: stored[name].to(dtype), *tables, examples, taps))
 
+    def checkpoint(self) -> dict[str, Tensor]:
+        """The contents of `model.safetensors`. DeepSpec's format has the target's embedding and head too."""
+        copies = zip(self._config.optional_shapes(), (self._embedding, self._teacher.head))
+        return self.weights.official() | {
+            name: x.to(torch.bfloat16, copy=True) for name, x in copies if name in TARGET_COPIES
+        }
+
     def state(self) -> dict[str, Tensor]:
         return self.weights.tensors | self._optimizer.state()
 
     def _stage(self, progress: float) -> Stage:
-        return stage_at(progress, self._config.block, adapting=bool(self._recipe.options.init))
+        return stage_at(progress, self._config.depth + 1, adapting=bool(self._recipe.options.init))
 
     def _loss_of(self, number: int, stage: Stage) -> Tensor:
         batch = self._batches.get(number, stage.block, self._ranks.device)
@@ -111,7 +119,7 @@ class Trainer:
             return self._states(index)[answer, : len(self._config.taps)]
 
         sample = np.random.default_rng(0).permutation(members)[:_SCALE_SAMPLE]
-        scale, start = measure_taps(map(answer_taps, sample)), self._recipe.checkpoints.draft
+        scale, start = measure_taps(map(answer_taps, sample)), self._recipe.start
         if start:
             return Weights.adopt(self._config, start.files.reader(self._ranks.device, torch.float32), scale)
         return Weights.fresh(self._config, self._teacher.head, scale, self._recipe.options.seed)

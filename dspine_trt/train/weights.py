@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dspine_runtime.checkpoints.block import BlockConfig
+from dspine_runtime.checkpoints.dspark import CONFIDENCE, RECEIVERS, SENDERS
 from dspine_runtime.checkpoints.dspine import BRIDGE, VERSIONS, DSpineConfig
 from dspine_runtime.checkpoints.files import Reader
 
@@ -17,22 +19,25 @@ _CHUNK = 8192  # Rows of the head to widen at once.
 class Weights:
     """`fc` is trained as if each channel of the taps had unit size, though they differ a thousandfold."""
 
-    def __init__(self, config: DSpineConfig, tensors: dict[str, Tensor]) -> None:
+    def __init__(self, config: BlockConfig, tensors: dict[str, Tensor]) -> None:
         """`tensors` are float32. With `TAP_SCALE` among them, they are all that a run must keep."""
         self.config, self.tensors = config, tensors
         self.trained = {name: x.requires_grad_() for name, x in tensors.items() if name not in (CODEBOOK, TAP_SCALE)}
 
     @classmethod
-    def fresh(cls, config: DSpineConfig, head: Tensor, tap_scale: Tensor, seed: int) -> "Weights":
-        """Each write starts as the identity, and each read as the head's principal axes."""
-        random, (codebook, axes) = torch.Generator().manual_seed(seed), whiten(head, config.code)
+    def fresh(cls, config: BlockConfig, head: Tensor, tap_scale: Tensor, seed: int) -> "Weights":
+        """Each write and correction starts as the identity, and each read as the head's principal axes."""
+        random = torch.Generator().manual_seed(seed)
+        codebook, axes = whiten(head, config.code) if isinstance(config, DSpineConfig) else (head, head)
 
         def start(name: str, shape: tuple[int, ...]) -> Tensor:
             if "read_weight" in name:
                 return axes.expand(shape).clone()
             if name in (f"{BRIDGE}gate.weight", f"{BRIDGE}prev.weight"):
-                return (2 * torch.rand(shape, generator=random) - 1) * config.code**-0.5
-            if name.startswith(BRIDGE):
+                return (2 * torch.rand(shape, generator=random) - 1) * shape[1] ** -0.5
+            if name == SENDERS:
+                return torch.randn(shape, generator=random)
+            if name.startswith((BRIDGE, RECEIVERS, CONFIDENCE)):
                 return codebook if name == CODEBOOK else torch.zeros(shape)
             if name.endswith(("o_proj.weight", "down_proj.weight")):
                 return torch.zeros(shape)
@@ -42,7 +47,7 @@ class Weights:
         return cls(config, tensors | {TAP_SCALE: tap_scale})
 
     @classmethod
-    def adopt(cls, config: DSpineConfig, read: Reader, tap_scale: Tensor) -> "Weights":
+    def adopt(cls, config: BlockConfig, read: Reader, tap_scale: Tensor) -> "Weights":
         tensors = {name: read(name).clone() for name in _shapes(config)}
         return cls(config, tensors | {FUSE: tensors[FUSE] / tap_scale, TAP_SCALE: tap_scale})
 
@@ -54,10 +59,13 @@ class Weights:
 
     @torch.no_grad()
     def official(self) -> dict[str, Tensor]:
-        """The contents of `model.safetensors`."""
-        read, unused = self.reader(torch.bfloat16), self.config.tensor_shapes()[_UNUSED]
-        fixed = {_UNUSED: torch.zeros(unused, dtype=torch.bfloat16), **{name: torch.tensor(1) for name in VERSIONS}}
-        return {name: read(name) for name in _shapes(self.config)} | fixed
+        """By their names in a checkpoint."""
+        read, shapes = self.reader(torch.bfloat16), self.config.tensor_shapes()
+        tensors = {name: read(name) for name in _shapes(self.config)}
+        if _UNUSED in shapes:
+            tensors[_UNUSED] = torch.zeros(shapes[_UNUSED], dtype=torch.bfloat16)
+            tensors |= {name: torch.tensor(1) for name in VERSIONS}
+        return tensors
 
 
 def whiten(head: Tensor, size: int) -> tuple[Tensor, Tensor]:
@@ -83,5 +91,5 @@ def measure_taps(answers: Iterable[Tensor]) -> Tensor:
     return 1 / size.clamp(min=1e-6)
 
 
-def _shapes(config: DSpineConfig) -> dict[str, tuple[int, ...]]:
+def _shapes(config: BlockConfig) -> dict[str, tuple[int, ...]]:
     return {name: shape for name, shape in config.tensor_shapes().items() if name not in (_UNUSED, *VERSIONS)}

@@ -101,6 +101,7 @@ class Layout:
         self, requests: list[int], size: int, longest: int, page_size: int, window: int, dtype: torch.dtype
     ) -> "_Group":
         """Shorter contexts are padded at the front, with their own first cell, so the rows' keys always come last."""
+        longest = min(longest, window - 1) if window else longest  # The pages behind a window may be another's.
         arange = partial(torch.arange, dtype=torch.int32, device=self.spans.device)
         rows = self.bounds[requests, :1] + arange(size)
         places = arange(longest + size) - longest + self.lengths[requests, None]  # Negative in the padding.

@@ -115,7 +115,7 @@ def delta_trees(
 ) -> Tensor:
     """Each row follows its own ancestors. `parents` and `spans` are from `pack_trees`, for trees of at most `nodes`.
 
-    A row of `projected` that is not finite counts as zeros, and those that see it give NaN. It harms no other.
+    What is not finite in `projected` counts as zero, and the rows that see it give NaN. It harms no other.
     """
     sizes = DeltaSizes(key_heads, key_dim, rates.shape[1], len(norm), conv.shape[1])
     out = projected.new_zeros(len(projected), sizes.values)
@@ -123,7 +123,7 @@ def delta_trees(
         if first < end:
             own, (enter, leave) = projected[first:end], spans[first:end].unbind(1)
             seen, broken = (enter <= enter[:, None]) & (enter[:, None] < leave), ~own.isfinite().all(1)
-            inputs = own.masked_fill(broken[:, None], 0), conv, rates, norm, state[slot]
+            inputs = own.nan_to_num(0, 0, 0), conv, rates, norm, state[slot]
             mixed, log[first:end] = _run_tree(sizes, *inputs, parents[first:end] - first, seen, eps)
             out[first:end] = mixed.masked_fill((seen & broken).any(1, keepdim=True), torch.nan)
     return out

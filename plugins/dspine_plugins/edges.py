@@ -1,7 +1,7 @@
 """From the drafter's transition logits to the chance that the target takes each edge.
 
 That chance is a softmax over a sender's K children and one more outcome, "none of them". Each outcome's logit is linear
-in three features, and the runtime learns the weights from the rounds that it serves.
+in four features, and the runtime learns the weights from the rounds that it serves.
 """
 
 import torch
@@ -11,18 +11,20 @@ from .noise import gumbel
 from .operator import operator
 from .sampling import penalize
 
-FEATURES = 3
-RAW_WEIGHTS = ((1.0, 0.0, 0.0), (-30.0, 0.0, 0.0))
+FEATURES = 4
+RAW_WEIGHTS = ((1.0, 0.0, 0.0, 0.0), (-30.0, 0.0, 0.0, 0.0))
 """The weights that give the drafter's own softmax."""
 
 FILTERED = 4.0
 """Taken off the score of a draft that fails a request's filters. It is finite because the target may rank otherwise."""
 FLOOR = -20.0
+SUREST = 8.0
 
 
 @operator(shapes=lambda table, *_: [table, (*table[:3], table[3] + 1, FEATURES)], dtypes=(None, None), kernel="edges")
 def score_edges(
     transitions: Tensor,
+    confidence: Tensor | None,
     candidates: Tensor,
     lengths: Tensor,
     slots: Tensor,
@@ -38,8 +40,9 @@ def score_edges(
     The logits get the request's bias, penalties, temperature and filters, and the very noise that the target will use.
     The penalties miss the drafts on a node's own path. The anchor is at position `lengths`. NaN counts as 0.
 
-    A child's features are its log-probability with the noise, the same without, and whether the request's text already
-    holds its token. Those of "none" are 1 and the least of each of the two log-probabilities.
+    A child's features are its log-probability with the noise, the same without, whether the request's text already
+    holds its token, and the sender's `confidence` [requests, depth, k] times the child's probability. Those of "none"
+    are 1, the least of each of the two log-probabilities, and that confidence, which is 0 for a drafter with none.
     `weights` is [greedy or sampled, child or none, FEATURES].
     """
     settings, tokens = controls[slots][:, None, None], (slots[:, None, None, None], candidates[:, :, None])
@@ -56,8 +59,12 @@ def score_edges(
             noise = noise - FILTERED * ~_passes(logits / temperature.where(sampled, 1), top_k, top_p, min_p)
         noisy = ((logits + temperature * noise) / scale).log_softmax(-1).clamp(min=FLOOR)
 
-    children = torch.stack((noisy, plain, (in_prompt | (generated > 0)).float().expand_as(plain)), -1)
-    none = torch.stack((torch.ones_like(plain[..., 0]), noisy.amin(-1), plain.amin(-1)), -1)[..., None, :]
+    sure = (
+        torch.zeros_like(plain[..., 0]) if confidence is None else confidence.nan_to_num(0, 0, 0).clamp(-SUREST, SUREST)
+    )
+    held = (in_prompt | (generated > 0)).float().expand_as(plain)
+    children = torch.stack((noisy, plain, held, sure[..., None] * plain.exp()), -1)
+    none = torch.stack((torch.ones_like(sure), noisy.amin(-1), plain.amin(-1), sure), -1)[..., None, :]
     of_child, of_none = weights[sampled.flatten().long(), :, :, None].unbind(1)
     outcomes = (children.flatten(1, 3) @ of_child).view_as(plain), (none.flatten(1, 3) @ of_none).view(none.shape[:-1])
     return torch.cat(outcomes, -1).log_softmax(-1)[..., :-1].contiguous(), torch.cat((children, none), -2)

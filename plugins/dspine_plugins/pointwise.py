@@ -8,6 +8,9 @@ from .operator import like_first, operator
 
 @operator(shapes=like_first, kernel="norm")
 def rms_norm(x: Tensor, weight: Tensor, *, eps: float) -> Tensor:
+    """`weight` may be wider than `x`."""
+    if weight.dtype != x.dtype:
+        return F.rms_norm(x.to(weight.dtype), weight.shape, weight, eps).to(x.dtype)
     return F.rms_norm(x, weight.shape, weight, eps)
 
 

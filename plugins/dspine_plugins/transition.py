@@ -22,6 +22,11 @@ def top_k(logits: Tensor, *, k: int) -> Tensor:
     return ids.gather(-1, ranks[..., :k].sort().values).int()
 
 
+def predecessors(anchors: Tensor, candidates: Tensor) -> Tensor:
+    """The token in each sender's lane, [requests, depth, k]."""
+    return torch.cat((anchors[:, None, None].expand_as(candidates[:, :1]), candidates[:, :-1]), 1)
+
+
 @operator(
     shapes=lambda before, gate, projected, anchors, candidates, *_, **__: [(*candidates, candidates[2])],
     dtypes=(torch.float32,),
@@ -61,7 +66,7 @@ def transition_cache(
     """
     u = before[:, 1:].float()
     scale = magnitude(u)
-    previous = torch.cat((anchors[:, None, None].expand_as(candidates[:, :1]), candidates[:, :-1]), 1)
+    previous = predecessors(anchors, candidates)
     passed = scale[..., None] * message(gate[:, 1:, None], F.embedding(previous, senders), bias)
     unwritten = (u * norm)[:, :, None] @ F.embedding(candidates, head).float().mT
     logits = unwritten + passed @ F.embedding(candidates, receivers).float().mT

@@ -10,17 +10,18 @@ from torch import Tensor
 from dspine_plugins.acceptance import MAX_NODES, Tally, accept
 from dspine_plugins.attention import Layout
 from dspine_plugins.commit import commit_path
-from dspine_plugins.packing import pack_trees
+from dspine_plugins.packing import SPARE_PAGE, pack_trees
 from dspine_plugins.sampling import adjust_logits, sample
 
-from .drafting import Drafter
+from .caches import TargetCache
+from .drafting import Drafter, Seen
 from .growth import Tree
 from .guidance import Guide
 from .limits import Limits
 from .models.target import Target
 from .report import ReportFormat, Verdict
 from .shapes import RoundShape
-from .state import Batch, Sampler, SlotState, allocate_pools
+from .state import Batch, Sampler, SlotState
 
 Trim = Callable[[np.ndarray], int]
 
@@ -35,13 +36,20 @@ class Rows(NamedTuple):
     cells: Tensor
     bounds: Tensor
     slots: Tensor
+    nodes: int = 1  # The most in a tree.
+
+
+class Trace(NamedTuple):
+    """What a verification leaves for the commit."""
+
+    taps: list[Tensor]
+    log: Tensor | None  # Of a hybrid's recurrent layers.
 
 
 class Decoder:
     def __init__(self, target: Target, drafter: Drafter | None, limits: Limits) -> None:
         self.target, self.drafter, self.limits = target, drafter, limits
-        self.pools = allocate_pools(target.config, limits, target.embedding)
-        self._layer_pools = self.pools.unbind()
+        self.cache = TargetCache(target.config, limits, target.embedding)
         self._taps, self.depth = (drafter.taps, drafter.depth) if drafter else ((), 0)
         self.state = SlotState(limits, target.config.vocabulary, self.depth + 1, target.embedding.device)
         most_rows = limits.max_batch_size * (MAX_NODES if drafter else 1)
@@ -53,12 +61,14 @@ class Decoder:
         batch = self.state.gather(slots)
         tree = self.draft(batch, shape)
         rows, layout = self.select(tree, batch, shape, trim)
-        logits, taps = self.verify(rows, layout)
+        logits, trace = self.verify(rows, layout)
         verdict = self.accept(logits, rows, report, shape.guided)
-        self.commit(verdict, rows, taps)
+        self.commit(verdict, rows, trace)
         return report.write(verdict, logits, tree)
 
-    def prefill(self, tokens: Tensor, layout: Layout, ends: Rows, sampler: Sampler, guided: bool) -> Tensor:
+    def prefill(
+        self, tokens: Tensor, owners: Tensor, layout: Layout, ends: Rows, sampler: Sampler, guided: bool
+    ) -> Tensor:
         """Cache a chunk of each request's tokens, and return their report.
 
         `ends` has the last row of each chunk: a tree of one node if it completes the prompt, and otherwise of none.
@@ -66,15 +76,18 @@ class Decoder:
         report = self.report_format(1, sampler)
         if guided:
             self.guide.read(ends.tokens, ends.parents, ends.bounds)
-        hidden, taps = self.target(tokens, layout, self._layer_pools, self._taps)
+        hidden, taps = self.target(tokens, layout, self.cache.by_layer(ends.slots, ends.parents, 1)[0], self._taps)
         if self.drafter and layout.cells is not None:
-            self.drafter.observe(torch.cat(taps, 1), layout.positions, layout.cells)
+            cells = self._draft_cells(layout.cells, owners, layout.positions)
+            self.drafter.observe(self.state, Seen(taps, layout.positions, cells, ends.slots, prompt=(tokens, layout)))
         logits = self.target.head(hidden[layout.bounds[:, 1] - 1])
         return report.write(self.accept(logits, ends, report, guided), logits)
 
     def draft(self, batch: Batch, shape: RoundShape) -> Tree:
         if not self.drafter or shape.nodes == 1:
             return Tree.bare(batch.anchors)
+        if self.limits.window:
+            batch = batch._replace(page_table=self.state.draft_table[batch.slots])
         tree = self.drafter.propose(self.state, batch)
         return self.guide.amend(tree) if shape.guided else tree
 
@@ -93,11 +106,12 @@ class Decoder:
         if shape.guided:
             self.guide.read(tokens, parents, bounds)
         layout = Layout(batch.page_table, batch.lengths, bounds, positions, spans, cells=cells)
-        return Rows(tokens, parents, positions, owners, cells, bounds, batch.slots), layout
+        return Rows(tokens, parents, positions, owners, cells, bounds, batch.slots, shape.nodes), layout
 
-    def verify(self, rows: Rows, layout: Layout) -> tuple[Tensor, list[Tensor]]:
-        hidden, taps = self.target(rows.tokens, layout, self._layer_pools, self._taps)
-        return self.target.head(hidden), taps
+    def verify(self, rows: Rows, layout: Layout) -> tuple[Tensor, Trace]:
+        caches, log = self.cache.by_layer(rows.slots, rows.parents, rows.nodes)
+        hidden, taps = self.target(rows.tokens, layout, caches, self._taps)
+        return self.target.head(hidden), Trace(taps, log)
 
     def accept(self, logits: Tensor, rows: Rows, report: ReportFormat, guided: bool = False) -> Verdict:
         """Let the target choose at every row, walk the trees, and give each request the tokens that it has won."""
@@ -116,22 +130,34 @@ class Decoder:
         state.advance(rows.slots, verdict.tokens, tally.emitted, tally.remaining)
         return verdict
 
-    def commit(self, verdict: Verdict, rows: Rows, taps: list[Tensor]) -> None:
+    def commit(self, verdict: Verdict, rows: Rows, trace: Trace) -> None:
         """Make the walked rows part of both caches. The drafter keeps up even in rounds that it sits out."""
         if self.drafter:
-            plain, emitted = verdict.path.shape[1] == 1, Tally(*verdict.tally.unbind(1)).emitted
-            homes = rows.cells if plain else commit_path(rows.cells, self.pools, verdict.path, rows.bounds, emitted)
-            self.drafter.observe(torch.cat(taps, 1), rows.positions, homes, idle=plain)
+            plain, emitted, homes = rows.nodes == 1, Tally(*verdict.tally.unbind(1)).emitted, rows.cells
+            if not plain:
+                homes = commit_path(rows.cells, self.cache.pools, verdict.path, rows.bounds, emitted)
+                self.cache.replay(trace.log, verdict.path, rows.slots, emitted)
+            cells = self._draft_cells(homes, rows.owners, rows.positions)
+            self.drafter.observe(self.state, Seen(trace.taps, rows.positions, cells, rows.slots, idle=plain))
 
     def report_format(self, nodes: int, sampler: Sampler) -> ReportFormat:
         calibration = self.drafter.calibration if self.drafter and nodes > 1 else None
         evidence = calibration.width if calibration else 0
         return ReportFormat(min(nodes, self.depth + 1), nodes, evidence, sampler, self.target.config.vocabulary)
 
-    def clear_pages(self, count: int) -> None:
-        """Zero the first pages, for a rehearsal to read."""
-        for pools in (self.pools, *([self.drafter.pools] if self.drafter else [])):
-            pools[:, : count + 1].zero_()
+    def clear(self, slots: int, pages: int) -> None:
+        """Zero the first slots' states and the first pages, for a rehearsal to read."""
+        self.cache.states[:, : slots + 1].zero_()
+        for pools in (self.cache.pools, *([self.drafter.pools] if self.drafter else [])):
+            pools[:, : pages + 1].zero_()
+
+    def _draft_cells(self, cells: Tensor, owners: Tensor, positions: Tensor) -> Tensor:
+        """Where the drafter keeps the tokens that the target has in `cells`."""
+        if not self.limits.window:
+            return cells
+        size = self.limits.page_size
+        own = self.state.draft_table[owners, positions // size] * size + positions % size
+        return cells.where(cells // size == SPARE_PAGE, own)
 
 
 def _share(scores: Tensor, sizes: Tensor, rows: int, trim: Trim | None) -> tuple[Tensor, int]:

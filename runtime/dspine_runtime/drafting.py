@@ -7,26 +7,42 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dspine_plugins.attention import Layout
+
+from .caches import allocate_pools
 from .calibration import Calibration
-from .checkpoints.dspine import DSpineConfig
+from .checkpoints.block import BlockConfig
 from .growth import Tree, TreeGrower
 from .limits import Limits
-from .models.dspine import Tables
-from .models.layers import Rotary
-from .state import Batch, SlotState, allocate_pools
+from .models.attention import Rotary
+from .models.block import Tables
+from .state import Batch, SlotState
 
 _BACKLOG = 32
 _CPU_BATCH = 8
 
 
+class Seen(NamedTuple):
+    """The rows of a pass of the target."""
+
+    taps: list[Tensor]  # Each is [rows, hidden].
+    positions: Tensor
+    cells: Tensor  # In the drafter's pools. Those of rejected drafts are spare.
+    slots: Tensor  # [requests]
+    idle: bool = False  # It was a round with no drafts.
+    prompt: tuple[Tensor, Layout] | None = None  # If it was prefill, its tokens and their layout.
+
+
 class Drafter(Protocol):
-    taps: Sequence[int]  # The target layers that `observe` wants.
     depth: int  # No node lies deeper.
-    pools: Tensor  # Its own cache, in the same pages as the target's.
+    pools: Tensor  # Its own cache.
     calibration: Calibration | None  # What learns from its trees' reviews.
 
-    def observe(self, taps: Tensor, positions: Tensor, cells: Tensor, *, idle: bool = False) -> None:
-        """Take in tokens that the target has seen. `taps` is [rows, taps * hidden]. `idle`: it did not just draft."""
+    @property
+    def taps(self) -> Sequence[int]:
+        """The target layers that `observe` wants."""
+
+    def observe(self, state: SlotState, seen: Seen) -> None: ...
 
     def propose(self, state: SlotState, batch: Batch) -> Tree: ...
 
@@ -36,30 +52,29 @@ class Backend(NamedTuple):
 
     name: str
     context: Callable[..., Tensor]
-    block: Callable[..., tuple[Tensor, Tensor]]
+    block: Callable[..., tuple[Tensor, ...]]
 
 
 class BlockPass:
     """A backend's two graphs, with their paged cache and the look-ups that stay outside them."""
 
     def __init__(
-        self, config: DSpineConfig, backend: Backend, embedding: Tensor, tables: Tables, limits: Limits
+        self, config: BlockConfig, backend: Backend, embedding: Tensor, tables: Tables, limits: Limits
     ) -> None:
         self.config, self.backend, self.tables, self._embedding = config, backend, tables, embedding
-        self.pools = allocate_pools(config.decoder, limits, embedding)
-        self._rotary = Rotary(config.decoder.rope, embedding.device)
+        self.pools = allocate_pools(config.decoder, limits.window_pages or limits.pages, limits.page_size, embedding)
+        self._rotary = Rotary(config.decoder, embedding.device)
         self._steps = torch.arange(config.block, dtype=torch.int32, device=embedding.device)
 
     def observe(self, taps: Tensor, positions: Tensor, cells: Tensor) -> None:
         kv = self.backend.context(taps, self._rotary(positions))
         self.pools.flatten(1, 2)[:, cells] = kv.permute(2, 0, 1, 3, 4)
 
-    def draft(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The candidates and their Transition Cache."""
+    def draft(self, batch: Batch) -> tuple[Tensor, ...]:
+        """The outputs of `BlockGraph`."""
         if batch.slots.is_cpu and len(batch.slots) > _CPU_BATCH:  # Larger logits would cost more in page faults.
             parts = (self.draft(Batch(*part)) for part in zip(*(tensor.split(_CPU_BATCH) for tensor in batch)))
-            candidates, transitions = map(torch.cat, zip(*parts))
-            return candidates, transitions
+            return tuple(map(torch.cat, zip(*parts)))
         tokens = torch.where(self._steps == 0, batch.anchors[:, None], self.config.mask_token)
         embeddings, rotation = F.embedding(tokens, self._embedding), self._rotary(batch.lengths[:, None] + self._steps)
         request = batch.anchors, batch.lengths, batch.page_table
@@ -75,10 +90,10 @@ class BlockDrafter:
         self.calibration = grower.calibration if grower.calibration.learns else None
         self._backlog: list[tuple[Tensor, Tensor, Tensor]] = []
 
-    def observe(self, taps: Tensor, positions: Tensor, cells: Tensor, *, idle: bool = False) -> None:
+    def observe(self, state: SlotState, seen: Seen) -> None:
         """On the CPU, where a small pass costs as much as a larger one, those of idle rounds are saved up."""
-        self._backlog.append((taps, positions, cells))
-        if not (idle and taps.is_cpu) or len(self._backlog) == _BACKLOG:
+        self._backlog.append((torch.cat(seen.taps, 1), seen.positions, seen.cells))
+        if not (seen.idle and seen.cells.is_cpu) or len(self._backlog) == _BACKLOG:
             self.catch_up()
 
     def propose(self, state: SlotState, batch: Batch) -> Tree:

@@ -1,4 +1,4 @@
-"""From a block drafter's table to trees."""
+"""From a drafter's table to trees."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,8 @@ from dspine_plugins.edges import score_edges
 from dspine_plugins.selection import select_tree
 
 from .calibration import Calibration
-from .checkpoints.dspine import DSpineConfig
+from .checkpoints.drafter import DraftConfig
+from .checkpoints.language import MAX_DEPTH, LanguageConfig
 from .state import Batch, SlotState
 
 
@@ -45,17 +46,20 @@ class Tree(NamedTuple):
 
 
 class TreeGrower:
-    def __init__(self, config: DSpineConfig, drafting: Drafting, device: torch.device) -> None:
-        depth, k = config.block - 1, config.candidates
+    def __init__(self, config: DraftConfig, drafting: Drafting, device: torch.device) -> None:
+        depth, k = config.depth, config.candidates
         self._nodes, self._chain = drafting.max_draft_tokens + 1, drafting.speculation == "chain"
         self._span = drafting.max_draft_tokens if drafting.copy_drafts else 0
+        if isinstance(config, LanguageConfig):  # Its next pass has a row for each token that a round can emit.
+            self._span = min(self._span, MAX_DEPTH)
         self.depth = max(depth, self._span)
         self.calibration = Calibration(depth, k, self._span, device, learns=drafting.calibrate)
 
-    def grow(self, state: SlotState, batch: Batch, candidates: Tensor, transitions: Tensor) -> Tree:
+    def grow(
+        self, state: SlotState, batch: Batch, candidates: Tensor, transitions: Tensor, confidence: Tensor | None = None
+    ) -> Tree:
         request, calibration = (candidates, batch.lengths, batch.slots), self.calibration
-        settings = state.controls, state.keys, state.bias, state.counts, state.prompted
-        edges, features = score_edges(transitions, *request, calibration.weights, *settings)
+        edges, features = self._score(state, batch, candidates, transitions, confidence)
         copy = None
         span: tuple[Tensor | None, ...] = (None,) * 4
         if self._span:
@@ -64,3 +68,16 @@ class TreeGrower:
         tree = select_tree(edges, candidates, batch.anchors, *span, nodes=self._nodes, chain=self._chain)
         review = partial(calibration.review, candidates, features, copy) if calibration.learns else None
         return Tree(*tree, ~transitions.sum((1, 2, 3)).isfinite(), review)
+
+    def favourite(self, state: SlotState, batch: Batch, candidates: Tensor, logits: Tensor) -> Tensor:
+        """The lane that `grow` would rank first among the anchor's children. Both inputs are [requests, k]."""
+        table = logits[:, None, None].expand(-1, -1, logits.shape[1], -1)
+        return self._score(state, batch, candidates[:, None], table, None)[0][:, 0, 0].argmax(-1)
+
+    def _score(
+        self, state: SlotState, batch: Batch, candidates: Tensor, transitions: Tensor, confidence: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        request = candidates, batch.lengths, batch.slots, self.calibration.weights
+        return score_edges(
+            transitions, confidence, *request, state.controls, state.keys, state.bias, state.counts, state.prompted
+        )

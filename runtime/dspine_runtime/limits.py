@@ -19,6 +19,11 @@ class Limits:
     kv_cache_tokens: int
     page_size: int = PAGE_SIZE
     prefix_cache_tokens: int = 0  # The most that are kept for later requests. With 0, none are shared either.
+    window: int = 0  # The drafter's, if it has pages of its own.
+    window_pages: int = 0
+    recurrent: bool = False
+    snapshots: int = 0  # Recurrent states that the prefix cache keeps.
+    lag: int = 0  # How far the drafter's cache may be behind, past the prompt.
 
     @property
     def pages(self) -> int:

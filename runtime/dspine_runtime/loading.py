@@ -1,5 +1,6 @@
 """From checkpoints and settled options to an engine."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,6 +10,9 @@ from torch import nn
 
 from .backends.choice import choose_backend
 from .backends.parity import Parity
+from .bundle import Bundle
+from .checkpoints.block import BlockCheckpoint
+from .checkpoints.language import LanguageCheckpoint
 from .checkpoints.pair import Checkpoints
 from .costs import Costs
 from .decoder import Decoder
@@ -17,16 +21,21 @@ from .drafting import BlockDrafter, BlockPass
 from .engine import Engine
 from .errors import BuildError
 from .growth import Drafting, TreeGrower
+from .language import LAG, LanguageDrafter
+from .limits import Limits
 from .measurements import measured_once
 from .memory import fit_cache
-from .models.dspine import Tables
-from .models.linear import pack_weights
+from .models.families import make_tables
+from .models.linear import Linear, as_matrix, pack_weights
 from .models.target import Target
 from .options import Options
 from .rehearsal import time_rounds
 from .runner import Runner
 from .shapes import RoundShapes
 from .tuning import tune_products
+
+Fit = Callable[..., Limits]
+"""`fit_cache`, given the sizes and the rows."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,11 +56,8 @@ def load_target(checkpoints: Checkpoints, options: Options) -> Target:
     config = checkpoint.config.decoder.narrowed("fp8") if options.quantization else checkpoint.config.decoder
     checkpoint.check_weights()
     with make_current(options.device):
-        target = Target(config, checkpoint.files.reader(options.device, options.dtype), checkpoint.head_name)
-        pack_weights(target, options.dtype)
-        if options.device.type == "cuda":
-            tune_products(target, options.device)
-    return target
+        read = checkpoint.files.reader(options.device, options.dtype)
+        return _prepared(Target(config, read, checkpoint.head_name), options)
 
 
 @torch.inference_mode()
@@ -59,7 +65,7 @@ def load_engine(
     checkpoints: Checkpoints, options: Options, target: Target | None = None, grower: type[TreeGrower] = TreeGrower
 ) -> tuple[Engine, Setup]:
     """Engines may share a `target`."""
-    drafting, bundle = options.drafting, checkpoints.bundle
+    drafting = options.drafting
     draft = None if drafting.speculation == "off" else checkpoints.draft
     if draft:
         draft.check_weights()
@@ -67,24 +73,64 @@ def load_engine(
     setup = Setup(device=options.device, dtype=options.dtype, quantization=target.config.narrow, **asdict(drafting))
     shapes = RoundShapes(drafting.max_draft_tokens + 1, adaptive=drafting.speculation == "auto")
     fit = partial(fit_cache, options.sizes, rows=shapes.budgets(options.sizes["max_batch_size"])[-1])
-    weights: list[torch.Tensor] = [target.embedding, *target.parameters()]
 
     with make_current(options.device):
         if draft is None:
-            return Engine(Decoder(target, None, fit([target.config], weights)), shapes), setup
-        config, read = draft.config.at(drafting.draft_precision), draft.files.reader(options.device, options.dtype)
-        tables = Tables.build(config, read, target.head_matrix, target.head.matrix)
-        backend, reason, parity = choose_backend(options.backend, bundle, config, read, target.embedding, tables)
-        modules = [module for module in (backend.context, backend.block) if isinstance(module, nn.Module)]
-        weights += [*tables.inputs, *(weight for module in modules for weight in module.parameters())]
-        engines = bundle.manifest.engines if bundle and not modules else None
-        limits = fit([target.config, config.decoder], weights, most=engines.max_cache_tokens if engines else None)
+            return Engine(Decoder(target, None, fit([target.config], _weights(target))), shapes), setup
+        if isinstance(draft, LanguageCheckpoint):
+            decoder, found = _with_language_model(draft, target, options, grower, fit)
+        else:
+            decoder, found = _with_block_drafter(draft, checkpoints.bundle, target, options, grower, fit)
+        costs = partial(_costs, (target.config, draft.config, options.dtype, found["backend"], drafting))
+        return Engine(decoder, shapes, costs=costs if shapes.adaptive else None), replace(setup, **found)
 
-        block = BlockPass(config, backend, target.embedding, tables, limits)
-        drafter = BlockDrafter(block, grower(config, drafting, options.device))
-        costs = partial(_costs, (target.config, config, options.dtype, backend.name, drafting))
-        engine = Engine(Decoder(target, drafter, limits), shapes, costs=costs if shapes.adaptive else None)
-        return engine, replace(setup, backend=backend.name, backend_reason=reason, parity=parity)
+
+def _with_block_drafter(
+    draft: BlockCheckpoint, bundle: Bundle | None, target: Target, options: Options, grower: type[TreeGrower], fit: Fit
+) -> tuple[Decoder, dict[str, Any]]:
+    """Also gives the fields of `Setup` that tell of its backend."""
+    config, read = draft.config.at(options.drafting.draft_precision), draft.files.reader(options.device, options.dtype)
+    tables = make_tables(config, read, target.head_matrix, target.head.matrix)
+    backend, reason, parity = choose_backend(options.backend, bundle, config, read, target.embedding, tables)
+    modules = [module for module in (backend.context, backend.block) if isinstance(module, nn.Module)]
+    engines, windows = bundle.manifest.engines if bundle and not modules else None, config.decoder.windows
+    limits = fit(
+        [target.config, config.decoder],
+        [*_weights(target, *modules), *tables.inputs],
+        most=engines.max_cache_tokens if engines else None,
+        window=max(windows) if all(windows) else 0,
+    )
+    block = BlockPass(config, backend, target.embedding, tables, limits)
+    drafter = BlockDrafter(block, grower(config, options.drafting, options.device))
+    return Decoder(target, drafter, limits), {"backend": backend.name, "backend_reason": reason, "parity": parity}
+
+
+def _with_language_model(
+    draft: LanguageCheckpoint, target: Target, options: Options, grower: type[TreeGrower], fit: Fit
+) -> tuple[Decoder, dict[str, Any]]:
+    drafting = options.drafting
+    config = draft.config.at(drafting.draft_precision)
+    config = config.drafting(drafting.max_draft_tokens, chain=drafting.speculation == "chain")
+    model = Target(config.decoder, draft.files.reader(options.device, options.dtype), draft.model.head_name)
+    if drafting.draft_precision == "int8":
+        model.head = Linear(as_matrix(model.head_matrix, "int8"), None, "int8")
+    limits = replace(fit([target.config, config.decoder], _weights(target, _prepared(model, options))), lag=LAG)
+    drafter = LanguageDrafter(config, model, grower(config, drafting, options.device), limits, target.config.vocabulary)
+    return Decoder(target, drafter, limits), {
+        "backend": "torch",
+        "backend_reason": "a language model runs as a target does",
+    }
+
+
+def _prepared(model: Target, options: Options) -> Target:
+    pack_weights(model, options.dtype)
+    if options.device.type == "cuda":
+        tune_products(model, options.device)
+    return model
+
+
+def _weights(target: Target, *others: nn.Module) -> list[torch.Tensor]:
+    return [target.embedding, *(weight for module in (target, *others) for weight in module.parameters())]
 
 
 def _costs(identity: Any, runner: Runner) -> Costs:

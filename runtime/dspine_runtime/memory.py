@@ -3,16 +3,20 @@
 import math
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .checkpoints.decoder import DecoderConfig
 from .limits import PAGE_SIZE, Limits, full_cache_tokens
+from .snapshots import SPACING
+from .windows import pages_a_slot
 
 GPU_SHARE = 0.9  # Of the memory that is free once the weights are loaded.
 HOST_SHARE = 0.5  # Of the machine's memory, for weights and cache.
 HOST_PREFIX_SHARE = 0.05  # A CPU's pages take memory only once used, and kept prefixes would come to use them all.
+SNAPSHOT_SHARE = 0.15  # Of the memory for the cache, for recurrent states in the prefix cache.
 
 
 def host_memory() -> int:
@@ -29,31 +33,49 @@ def fit_cache(
     weights: Sequence[Tensor],
     rows: int,
     most: int | None = None,
+    window: int = 0,
 ) -> Limits:
     """Size the cache: as asked, or else what fits beside weights and passes, up to what a full batch can use.
 
     The target comes first in `models`, and its embedding in `weights`. A round has at most `rows` rows, and the
-    engines address at most `most` tokens.
+    engines address at most `most` tokens. A drafter with a `window` gets pages of its own if that saves memory.
     """
     device, itemsize, asked = weights[0].device, weights[0].element_size(), sizes.get("kv_cache_tokens")
-    token_bytes = itemsize * sum(model.layers * math.prod(model.cell_shape) for model in models)
+    token_bytes = [itemsize * model.cached_layers * math.prod(model.cell_shape) for model in models]
     if device.type == "cuda":
         torch.cuda.empty_cache()
         spare = GPU_SHARE * torch.cuda.mem_get_info(device)[0]
-        fits = int(spare - _pass_bytes(models[0], rows, sizes["max_num_tokens"], itemsize)) // token_bytes
-    else:  # Pages cost nothing until they are touched, so the caller's figure stands.
-        fits = asked or int(HOST_SHARE * host_memory() - size_of(weights)) // token_bytes
+        spare -= _pass_bytes(models[0], rows, sizes["max_num_tokens"], itemsize)
+    else:
+        spare = HOST_SHARE * host_memory() - size_of(weights)
+    prefix_bytes = spare if device.type == "cuda" else HOST_PREFIX_SHARE * host_memory()
+    wanted, extras = min(asked or math.inf, full_cache_tokens(sizes)), dict[str, Any]()
+
+    if delta := models[0].delta:
+        state_bytes, kept = 4 * len(delta.layers) * delta.state_size, sizes.get("prefix_cache_tokens", wanted)
+        spare -= (sizes["max_batch_size"] + 1) * state_bytes
+        room = min(SNAPSHOT_SHARE * spare, prefix_bytes) // state_bytes
+        extras |= {"recurrent": True, "snapshots": int(max(min(room, kept // (SPACING * PAGE_SIZE)), 0))}
+        spare -= extras["snapshots"] * state_bytes
+    window_pages = (sizes["max_batch_size"] + 1) * pages_a_slot(window, PAGE_SIZE)
+    if window and window_pages * PAGE_SIZE < min(wanted, most or wanted, asked or spare // sum(token_bytes)):
+        extras |= {"window": window, "window_pages": window_pages}
+        spare, most = spare - window_pages * PAGE_SIZE * token_bytes.pop(), None
+
+    fits = int(spare // sum(token_bytes))
+    fits = fits if device.type == "cuda" else asked or fits  # A CPU's pages cost nothing until they are touched.
     fits = max(min(fits, most or fits), 0)
     tokens = min(asked or fits, full_cache_tokens(sizes))
     if tokens > fits:
         raise ValueError(f"kv_cache_tokens is {asked}, but only {fits} fit on {device}")
     if tokens < PAGE_SIZE:
         raise ValueError(f"the weights leave no room for a cache on {device}; set kv_cache_tokens, or a smaller batch")
-    kept = tokens if device.type == "cuda" else min(tokens, int(HOST_PREFIX_SHARE * host_memory()) // token_bytes)
-    return Limits(**{"prefix_cache_tokens": kept} | sizes | {"kv_cache_tokens": tokens})
+    defaults: dict[str, Any] = {"prefix_cache_tokens": min(tokens, int(prefix_bytes // sum(token_bytes)))}
+    return Limits(**{**defaults, **sizes, "kv_cache_tokens": tokens, **extras})
 
 
 def _pass_bytes(target: DecoderConfig, round_rows: int, prefill_rows: int, itemsize: int) -> int:
     """A generous estimate of what the largest round and the largest prefill hold at once."""
     layer = itemsize * (4 * target.intermediate + 20 * target.hidden)
-    return round_rows * (layer + target.vocabulary * (2 * itemsize + 8)) + prefill_rows * layer
+    log = 4 * len(target.delta.layers) * sum(target.delta.sizes.log_parts) if target.delta else 0
+    return round_rows * (layer + log + target.vocabulary * (2 * itemsize + 8)) + prefill_rows * layer

@@ -9,7 +9,8 @@ from dspine_plugins.products import Narrow
 
 from .backends.choice import BACKENDS, check_engines, reason_for_torch
 from .bundle import LIMITS
-from .checkpoints.dspine import DSpineConfig, choose_precision
+from .checkpoints.drafter import DraftConfig, choose_precision
+from .checkpoints.language import MAX_DEPTH, LanguageConfig
 from .checkpoints.pair import Checkpoints
 from .device import choose_device, choose_dtype
 from .errors import check_choice, check_integer
@@ -87,7 +88,7 @@ def check_quantization(name: str) -> Narrow:
 
 
 def _trees(
-    speculation: str, config: DSpineConfig, device: torch.device, max_draft_tokens: int | None, **switches: int | None
+    speculation: str, config: DraftConfig, device: torch.device, max_draft_tokens: int | None, **switches: int | None
 ) -> Drafting:
     chain = speculation == "chain"
     for name, value in switches.items():
@@ -95,9 +96,10 @@ def _trees(
             raise ValueError(f"{name} must be True or False, not {value!r:.60}")
         if value and chain:
             raise ValueError(f"{name} applies to trees, and speculation chain is the paper's proposal unchanged")
-    paths = sum(config.candidates**depth for depth in range(1, config.block))
-    most = config.block - 1 if chain else min(MAX_NODES - 1, paths)
-    drafts = min(most, _DEFAULT_DRAFTS.get((speculation, device.type), most))
+    paths = sum(config.candidates**depth for depth in range(1, config.depth + 1))
+    longest = MAX_DEPTH if isinstance(config, LanguageConfig) else config.depth
+    most = longest if chain else min(MAX_NODES - 1, paths)
+    drafts = min(most, _DEFAULT_DRAFTS.get((speculation, device.type), config.depth))
     if max_draft_tokens is not None:
         drafts = check_integer(f"max_draft_tokens for speculation {speculation}", max_draft_tokens, 1, most)
     copy_drafts, calibrate = (not chain and switches[name] is not False for name in ("copy_drafts", "calibrate"))

@@ -22,12 +22,13 @@ def rehearsal(decoder: Decoder, requests: int, context: int) -> Iterator[Callabl
     width = min((context + decoder.depth + MAX_NODES) // limits.page_size + 1, limits.table_width)
     # As in a live batch, the pages of several requests interleave. A small pool is gone round more than once.
     pages = torch.arange(requests * width, device=state.device).view(width, requests).T % limits.pages + 1
-    decoder.clear_pages(min(requests * width, limits.pages))
+    decoder.clear(requests, min(requests * width, limits.pages))
 
     def reset() -> None:
         state.lengths[slots].fill_(context)
         state.remaining[slots].fill_(limits.capacity)
 
+    state.draft_table[slots, :width] = (pages - 1) % (limits.window_pages or limits.pages) + 1
     state.page_table[slots, :width] = pages
     state.tokens[slots, : context + 1].random_(
         decoder.target.config.vocabulary, generator=torch.Generator(state.device)

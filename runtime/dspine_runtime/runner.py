@@ -64,9 +64,15 @@ class Runner:
 
     def seat(self, seat: Seat) -> None:
         self._compute.submit(partial(self.decoder.state.seat, seat.slot, seat.request, seat.known))
+        if self.decoder.limits.recurrent:
+            self._compute.submit(partial(self.decoder.cache.start, seat.slot, seat.snapshot))
 
     def map_pages(self, seats: Sequence[Seat]) -> None:
-        entries = [(s.slot, index, s.pages[index]) for s in seats for index in range(s.mapped, len(s.pages))]
+        entries = [
+            (s.slot, index, s.pages[index], (s.draft_pages or s.pages)[index])
+            for s in seats
+            for index in range(s.mapped, len(s.pages))
+        ]
         for seat in seats:
             seat.mapped = len(seat.pages)
         if entries:
@@ -94,11 +100,12 @@ class Runner:
         seats = [chunk.seat for chunk in chunks]
         sampler, guided = _sampler(seats), self._guide(seats)
         requests = np.array([(chunk.seat.slot, chunk.start, chunk.end, chunk.is_last) for chunk in chunks])
-        return self._send(
-            partial(prefill_chunks, self.decoder, requests, sampler, guided),
-            len(chunks),
-            self.decoder.report_format(1, sampler),
-        )
+        run = partial(prefill_chunks, self.decoder, requests, sampler, guided)
+        receipt = self._send(run, len(chunks), self.decoder.report_format(1, sampler))
+        for chunk in chunks:
+            if chunk.snapshot is not None:
+                self._compute.submit(partial(self.decoder.cache.save, chunk.seat.slot, chunk.snapshot))
+        return receipt
 
     def _guide(self, seats: Sequence[Seat]) -> bool:
         """Hand any grammars to the pass that is queued next."""
@@ -132,7 +139,7 @@ def prefill_chunks(decoder: Decoder, requests: np.ndarray, sampler: Sampler, gui
     layout = Layout(state.page_table[seats], put(starts), put(bounds), places, put(spans), prefill=True, cells=cells)
     roots = put(index)
     last = Rows(roots, roots, put(ends - 1), seats, roots, put(np.stack((index, index + completes), 1)), seats)
-    return decoder.prefill(state.tokens[owners, places], layout, last, sampler, guided)
+    return decoder.prefill(state.tokens[owners, places], owners, layout, last, sampler, guided)
 
 
 def _sampler(seats: Sequence[Seat]) -> Sampler:

@@ -1,6 +1,7 @@
 """Who runs next, in which slot, on which pages. It handles integers only.
 
-A page number names that page in both the target's pool and the drafter's. Slot 0 and page 0 are kept for padding.
+A page number names that page in both the target's pool and the drafter's, unless the drafter has `WindowPages`.
+Slot 0 and page 0 are kept for padding.
 """
 
 import heapq
@@ -11,6 +12,8 @@ from typing import NamedTuple
 from .limits import Limits
 from .pages import PagePool, extend_keys
 from .request import Request
+from .snapshots import Snapshots
+from .windows import WindowPages
 
 _WORTH_WAITING = 4  # Pages of a prompt that another request is about to fill.
 
@@ -28,12 +31,16 @@ class Seat:
     published: int = 0  # Pages that have been offered to the prefix cache.
     in_flight: int = 0  # Launched passes that name this seat and have not been recorded.
     unconfirmed: int = 0  # The most tokens that those passes can emit.
+    draft_pages: list[int] = field(default_factory=list)  # If they differ from `pages`.
+    snapshot: int | None = None  # The recurrent state that it starts from.
+    cuts: list[int] = field(default_factory=list)  # Where its prefill is still to pause for a snapshot.
 
 
 class Chunk(NamedTuple):
     seat: Seat
     start: int
     end: int
+    snapshot: int | None = None  # Where its recurrent state is then saved.
 
     @property
     def is_last(self) -> bool:
@@ -50,6 +57,8 @@ class Scheduler:
         self.seats: list[Seat] = []
         self.free_slots = list(range(1, limits.max_batch_size + 1))
         self.pages = PagePool(limits.pages, limits.prefix_cache_tokens // limits.page_size)
+        self.window = WindowPages(limits) if limits.window else None
+        self._snapshots = Snapshots(limits) if limits.recurrent else None
 
     @property
     def busy(self) -> bool:
@@ -90,22 +99,32 @@ class Scheduler:
         """The next prefill pass."""
         chunks, budget = [], self.limits.max_num_tokens
         for seat in self.seats:
-            size = min(len(seat.known) - seat.prefilled, budget)
-            if size and not seat.request.finished:
-                chunks.append(Chunk(seat, seat.prefilled, seat.prefilled + size))
-                seat.prefilled += size
-                budget -= size
+            start, end = seat.prefilled, min(len(seat.known), seat.prefilled + budget, *seat.cuts)
+            if start < end and not seat.request.finished:
+                snapshot = None
+                if self._snapshots and end in seat.cuts:
+                    snapshot = self._snapshots.take(
+                        seat.request.page_keys[seat.cuts.pop(0) // self.limits.page_size - 1]
+                    )
+                chunks.append(Chunk(seat, start, end, snapshot))
+                seat.prefilled, budget = end, budget - (end - start)
         return chunks
 
     def publish(self, seat: Seat) -> None:
         """Let others use the full pages that the host has confirmed. A prompt's count once it has given a token."""
-        request, size = seat.request, self.limits.page_size
-        full = (request.length - 1) // size
-        if full > seat.published and request.length > len(seat.known) and not request.error:
+        request = seat.request
+        if request.length == len(seat.known) or request.error:
+            return
+        full = max(request.length - 1 - self.limits.lag, len(seat.known)) // self.limits.page_size
+        if full > seat.published:
             keys = self._keys(request)[seat.published : full]
             for page, key in zip(seat.pages[seat.published :], keys):
                 self.pages.publish(page, key)
+            if self.window:
+                self.window.publish(seat.draft_pages[seat.published :], keys)
             seat.published = full
+        if self.window:
+            self.window.slide(seat.draft_pages, request.length)
 
     def drop_ended(self) -> None:
         """Of those that wait. Otherwise they go only as they reach the head of the queue."""
@@ -119,17 +138,24 @@ class Scheduler:
     def _seat(self, request: Request) -> Seat | None:
         """None if it must wait. Its last token is always prefilled, for the logits."""
         keys = self._keys(request)[: (request.length - 1) // self.limits.page_size]
-        found, needed = self.pages.find(keys), self._pages_for(request, 1)
+        matched, needed = self.pages.find(keys), self._pages_for(request, 1)
+        count = self.window.reusable(keys[: len(matched)], request.length) if self.window else len(matched)
+        count, snapshot = self._snapshots.latest(keys[:count]) if self._snapshots else (count, None)
+        found = matched[:count]
         shared = sum(page not in self.pages.idle for page in found)
         if needed - shared + len(self.seats) > self.pages.available:  # Leave the others a page each to grow into.
             return None
-        if (ahead := len(found) + _WORTH_WAITING) <= len(keys):
+        if (ahead := len(matched) + _WORTH_WAITING) <= len(keys):
             prefilling = (seat.request for seat in self.seats if seat.request.length == len(seat.known))
             if any(other.page_keys[ahead - 1 : ahead] == [keys[ahead - 1]] for other in prefilling):
                 return None
         self.pages.hold(found)
         known, reused = [*request.prompt, *request.tokens], len(found) * self.limits.page_size
         seat = Seat(request, heapq.heappop(self.free_slots), known, found, prefilled=reused, published=len(found))
+        if self.window:
+            seat.draft_pages = self.window.start(keys[:count], request.length)
+        if self._snapshots:
+            seat.snapshot, seat.cuts = snapshot, self._snapshots.cuts(count, len(matched), request.length)
         self._grow(seat, needed)
         request.cached_tokens = reused if request.cached_tokens is None else request.cached_tokens
         return seat
@@ -149,9 +175,13 @@ class Scheduler:
         if missing > self.pages.available:
             return False
         seat.pages += self.pages.take(missing)
+        if self.window:
+            self.window.grow(seat.draft_pages, len(seat.pages))
         return True
 
     def _vacate(self, seat: Seat) -> None:
         self.seats.remove(seat)
         heapq.heappush(self.free_slots, seat.slot)
         self.pages.release(seat.pages)
+        if self.window:
+            self.window.release(seat.draft_pages)

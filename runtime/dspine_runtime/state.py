@@ -12,7 +12,6 @@ from torch import Tensor
 from dspine_plugins.acceptance import MAX_NODES
 from dspine_plugins.sampling import Controls
 
-from .checkpoints.decoder import DecoderConfig
 from .limits import Limits
 from .params import SamplingParams
 from .request import Request
@@ -47,11 +46,6 @@ def upload(values: ArrayLike, device: torch.device, dtype: type = np.int32) -> T
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
-def allocate_pools(config: DecoderConfig, limits: Limits, like: Tensor) -> Tensor:
-    """[layers, pages, page size, 2, kv heads, dim]. A cell is always written before it is read, so none is cleared."""
-    return like.new_empty(config.layers, limits.pages + 1, limits.page_size, *config.cell_shape)
-
-
 class SlotState:
     """One row a slot. These tensors are never replaced, so captured graphs keep finding them."""
 
@@ -67,6 +61,7 @@ class SlotState:
         self.widths = table()  # The most nodes in its tree: 1 if it has opted out of speculation.
         self.tokens = table(limits.capacity + steps + 1)  # The prompt and the output. Past the anchor, anything.
         self.page_table = table(limits.table_width)
+        self.draft_table = table(limits.table_width) if limits.window else self.page_table
         self.controls = table(len(Controls._fields), dtype=torch.float32) + torch.tensor(Controls(), device=device)
         self.keys = table(2)
         self.stops = table(vocabulary, dtype=torch.bool)
@@ -105,10 +100,12 @@ class SlotState:
             values = upload([*params.logit_bias.values()], self.device, np.float32)
             self.bias[slot].index_add_(0, upload([*params.logit_bias], self.device), values)
 
-    def map_pages(self, entries: Sequence[tuple[int, int, int]]) -> None:
-        """Each entry is (slot, index in its table, page)."""
-        slots, indices, pages = upload(entries, self.device).unbind(1)
+    def map_pages(self, entries: Sequence[tuple[int, int, int, int]]) -> None:
+        """Each entry is (slot, index in its table, the target's page, the drafter's page)."""
+        slots, indices, pages, draft_pages = upload(entries, self.device).unbind(1)
         self.page_table[slots, indices] = pages
+        if self.draft_table is not self.page_table:
+            self.draft_table[slots, indices] = draft_pages
 
     def advance(self, slots: Tensor, tokens: Tensor, emitted: Tensor, remaining: Tensor) -> None:
         """Append the first `emitted` of each request's `tokens` [requests, steps]."""

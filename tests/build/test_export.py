@@ -8,11 +8,15 @@ import pytest
 import torch
 
 from dspine_build import torch_tensorrt_route
+from dspine_build.builder import build
 from dspine_build.graphs import block_graph, context_graph
 from dspine_build.onnx_route import Network, export_onnx
 from dspine_plugins.operator import NAMESPACE
+from dspine_runtime.backends.parity import check_parity
+from dspine_runtime.backends.plans import plan_backend
 from dspine_runtime.checkpoints.pair import Checkpoints
 from tests.support.fakes import drain, submit
+from tests.support.families import make_variant
 from tests.support.kit import (
     ACCEPTED,
     DRAFTER,
@@ -21,10 +25,11 @@ from tests.support.kit import (
     TARGET,
     check_draft,
     kit_engine,
+    open_kit,
     record_drafts,
     unpacked_drafter,
 )
-from tests.support.tensorrt import onnx_evaluator, real_library
+from tests.support.tensorrt import OnnxLibrary, onnx_evaluator, real_library
 
 onnx = pytest.importorskip("onnx")
 
@@ -36,8 +41,8 @@ PLUGIN_NODES = {
 NARROW_NODES = {"ScaledLinear": 3 * 4 + 1}
 
 
-def graphs(dtype=torch.float32, precision="full"):
-    draft = Checkpoints.open(TARGET, DRAFTER).draft
+def graphs(dtype=torch.float32, precision="full", draft=DRAFTER):
+    draft = Checkpoints.open(TARGET, draft).draft
     read = draft.files.reader(torch.device("cpu"), dtype)
     return [describe(draft.config.at(precision), read, LIMITS) for describe in (context_graph, block_graph)]
 
@@ -95,6 +100,30 @@ def test_the_real_builder_makes_plans_that_hold_the_plugins(tmp_path, dtype, pre
         for capability in (None, "SM89"):
             plan = bytes(network.build(graph, capability))
             assert all(name.encode() in plan for name in plugins)
+
+
+@pytest.mark.parametrize("name", ["dflash sliding", "dspark", "dspark gated", "dspark rnn", "dflash2"])
+def test_each_familys_onnx_graph_matches_its_reference(tmp_path, name):
+    draft, library = make_variant(name, tmp_path / "draft"), OnnxLibrary()
+    engine, paths = kit_engine(draft=draft, **LIMITS), [tmp_path / graph for graph in ("context", "block")]
+    for graph, path in zip(graphs(draft=draft), paths):
+        library.build_plan(graph, library, None, path)
+    block, embedding = engine.decoder.drafter.block, engine.decoder.target.embedding
+    backend, tables = plan_backend("onnx", library, *paths, embedding.device), block.tables
+    parity = check_parity(
+        block.config, backend, block.backend, embedding, tables._replace(search=(tables.head,)), LIMITS
+    )
+    assert max(parity.context_error, parity.transition_error) < 1e-4 and parity.shared_candidates == 1
+
+
+@pytest.mark.parametrize("name", ["dflash", "dspark", "dspark rnn", "dflash2"])
+def test_each_family_builds_to_plans(tmp_path, name):
+    real_library()
+    manifest = build(TARGET, make_variant(name, tmp_path / "draft"), tmp_path / "bundle", backend="tensorrt").manifest
+    plan = (tmp_path / "bundle/engines/block.plan").read_bytes()
+    assert manifest.engines and all(name in plan for name in (b"TreeAttention", b"VocabularyTopK", b"ScaledLinear"))
+    with open_kit(tmp_path / "bundle", None, speculation="tree") as llm:
+        assert llm.generate(PROMPTS[0]).speculation.acceptance_length > 1.5
 
 
 def test_the_exported_programs_match_the_conformance_tensors():

@@ -69,7 +69,7 @@ def test_chat_keeps_the_conversation_until_it_is_cleared(dspine, kit):
         (["generate", "hi", *PAIR, "--top-p", "2"], "top_p"),
         (["generate", "hi", *PAIR, "--top-k", "many"], "--top-k"),
         (["generate", "hi", *PAIR, "--raw", "--system", "x"], "--system"),
-        (["generate", "hi", "--model", TARGET, "--draft", TARGET], "not a DSpine drafter"),
+        (["generate", "hi", "--model", DRAFTER], "a target must be one of"),
         (["chat", *PAIR, "--thinking"], "enable_thinking"),
         (["verify", TARGET], "not a bundle"),
         (["verify", *PAIR, "--prompts", "absent.txt"], "absent.txt"),

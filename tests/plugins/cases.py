@@ -168,12 +168,21 @@ def slot_tables(vocabulary):
     return torch.randn(SLOTS, vocabulary), randints(3, SLOTS, vocabulary), torch.rand(SLOTS, vocabulary) < 0.3
 
 
-def _edges(k):
+def _edges(k, confident=False):
     def make(dtype):
         transitions = 2 * torch.randn(SLOTS, 2, k, k)
         transitions[0, 0, 0, 1], transitions[1, 1, 1], transitions[2, 0, 0, 0] = torch.nan, torch.inf, -99
         request = randints(99, SLOTS, 2, k), randints(99, SLOTS), torch.randperm(SLOTS).int()
-        return (transitions, *request, torch.randn(2, 2, 3), *sampler_tables(), *slot_tables(99)), {}
+        confidence = 6 * torch.randn(SLOTS, 2, k)
+        confidence[0, 1, 0] = torch.nan
+        return (
+            transitions,
+            confidence if confident else None,
+            *request,
+            torch.randn(2, 2, edges.FEATURES),
+            *sampler_tables(),
+            *slot_tables(99),
+        ), {}
 
     return make
 
@@ -251,14 +260,16 @@ def delta_inputs(dtype, sizes, counts, padding=2):
     return (projected, conv, rates, norm, state, bounds, slots), (parents, spans)
 
 
-def _delta(sizes, counts, trees=False, nan=False):
+def _delta(sizes, counts, trees=False, nan=False, repeats=False):
     def make(dtype):
         inputs, tree = delta_inputs(dtype, sizes, counts)
         attributes = {"key_heads": sizes.key_heads, "key_dim": sizes.key_dim, "eps": 1e-2}
+        if repeats:  # One token over and over, written at full strength and never forgotten.
+            inputs[0][:], inputs[0][:, -2], inputs[2][0] = inputs[0][0].clone(), 12, 0
         if not trees:
             return inputs, attributes
         if nan:
-            inputs[0][3] = torch.nan
+            inputs[0][3], inputs[0][9, -1] = torch.nan, torch.inf
         return (*inputs, *tree, torch.zeros(len(inputs[0]), sum(sizes.log_parts))), attributes | {"nodes": max(counts)}
 
     return make
@@ -277,9 +288,14 @@ def _replay(dtype):
 ODD_DELTA, SMALL_DELTA = delta.DeltaSizes(2, 24, 6, 20, 4), delta.DeltaSizes(1, 16, 1, 16, 3)
 
 CASES = {
-    delta.delta_chains: {"prefill": _delta(ODD_DELTA, [70, 0, 2, 17]), "plain": _delta(SMALL_DELTA, [1, 1, 0, 1])},
+    delta.delta_chains: {
+        "prefill": _delta(ODD_DELTA, [70, 0, 2, 17]),
+        "plain": _delta(SMALL_DELTA, [1, 1, 0, 1]),
+        "repeats": _delta(SMALL_DELTA, [90], repeats=True),
+    },
     delta.delta_trees: {
         "trees": _delta(ODD_DELTA, [7, 0, 30, 1], trees=True),
+        "wide": _delta(delta.DeltaSizes(1, 40, 2, 72, 2), [5], trees=True),
         "largest": _delta(SMALL_DELTA, [128, 40], trees=True),
         "nan": _delta(SMALL_DELTA, [12], trees=True, nan=True),
     },
@@ -304,7 +320,7 @@ CASES = {
     transition.transition_cache: {"odd": _transition(2, 3, 150, 140, 4), "wide": _transition(1, 2, 40, 16, 32)},
     sampling.adjust_logits: {"trees": _adjust},
     sampling.sample: {"greedy": _sample(4500, True), "one chunk": _sample(272, False), "chunks": _sample(4500, False)},
-    edges.score_edges: {"16": _edges(16), "2": _edges(2)},
+    edges.score_edges: {"16": _edges(16), "2": _edges(2, confident=True)},
     copying.find_copy: {"mixed": _copy},
     selection.select_tree: {
         "tree": _select(5, 8, 24),

@@ -1,4 +1,4 @@
-"""Compile every kernel that Qwen3-8B's passes launch, for a GPU that is not here, and print what each one needs.
+"""Compile every kernel that the published pairs launch, for a GPU that is not here, and print what each one needs.
 
     python -m tests.plugins.compile_kernels ARCHITECTURE
 
@@ -55,7 +55,10 @@ def main(architecture):
     triton.JITFunction.run = compile_only
     operator.runs_kernels = attention.runs_kernels = lambda tensor: True
     trees, rows, blocks = (full_size_decoder("meta", fp8=kind) for kind in (None, "rows", "blocks"))
+    hybrid = full_size_decoder("meta", shapes="qwen3.8-27b")
     for decoder, shape in (
+        (hybrid, RoundShape(1, 1, 1)),
+        (hybrid, RoundShape(1, 32, 64)),
         (trees, RoundShape(1, 1, 1)),
         (rows, RoundShape(1, 64, 64, Sampler.SAMPLED)),
         (blocks, RoundShape(8, 128, 64)),
@@ -63,12 +66,12 @@ def main(architecture):
         (full_size_decoder("meta", "chain", 15), RoundShape(32, 512, 16, Sampler.FULL)),
     ):
         decoder.round(torch.zeros(shape.requests, dtype=torch.int32, device="meta"), shape)
-    for decoder in (rows, blocks):
+    for decoder in (rows, blocks, hybrid):
         prefill_chunks(decoder, np.array([(1, 0, 2048, True)]), Sampler.GREEDY)
     for decoder, count, tiling in itertools.product(
         (trees, rows), (1, FEW_ROWS), range(len(TILINGS))
     ):  # As tuning does.
-        product = decoder.target.layers[0].out
+        product = decoder.target.layers[0].mixer.out
         linear(decoder.target.embedding[:count], product.matrix, product.narrow, tiling)
     used = [name for name, each in operator.OPERATORS.items() if "kernel" in vars(each)]
     print(json.dumps({"operators": used, "kernels": [resources(kernel) for kernel in compiled.values()]}))

@@ -168,7 +168,7 @@ def test_a_drafter_that_knows_the_logits_draws_the_targets_own_token():
     logits, lengths, zeros = torch.randn(200, 16), torch.arange(200).int(), torch.zeros(200, dtype=torch.int32)
     tables = torch.tensor([Controls(0.9, top_k=9, top_p=0.9)]), ints([[3, 4]])
     candidates = torch.arange(16).int().expand(200, 1, 16)
-    request = logits[:, None, None].expand(200, 1, 16, 16), candidates, lengths, zeros
+    request = logits[:, None, None].expand(200, 1, 16, 16), None, candidates, lengths, zeros
     edges, _ = score_edges(
         *request, torch.tensor([RAW_WEIGHTS] * 2), *tables, *torch.zeros(2, 1, 16), torch.zeros(1, 16) > 0
     )

@@ -7,7 +7,8 @@ import struct
 import pytest
 import torch
 
-from dspine_runtime.checkpoints.dspine import DSpineCheckpoint, DSpineConfig
+from dspine_runtime.checkpoints.block import BlockCheckpoint
+from dspine_runtime.checkpoints.drafter import read_block_config
 from dspine_runtime.checkpoints.files import ModelFiles
 from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_runtime.checkpoints.settings import Settings
@@ -15,7 +16,7 @@ from dspine_runtime.checkpoints.target import TargetConfig
 from dspine_runtime.errors import CheckpointError
 from dspine_trt.shapes import SHAPES
 from tests.support.fakes import run
-from tests.support.kit import ACCEPTED, DRAFTER, END_TOKENS, J_ANSWER, KIT, TARGET, J, edited, kit_engine
+from tests.support.kit import ACCEPTED, DRAFTER, END_TOKENS, J_ANSWER, TARGET, J, edited, kit_engine
 
 BRIDGE = "selected_prefix_bridge."
 TARGET_CONFIG = json.loads((TARGET / "config.json").read_text())
@@ -105,10 +106,11 @@ def test_a_bad_drafter_config_names_its_key(tmp_path, path, value):
         Checkpoints.open(TARGET, edited(DRAFTER, tmp_path / "draft", put(path, value)))
 
 
-@pytest.mark.parametrize("other", ["dflash", "dspark", "target"])
-def test_another_kind_of_model_is_not_run_as_a_drafter(other):
-    with pytest.raises(CheckpointError, match="not a DSpine drafter"):
-        Checkpoints.open(TARGET, KIT / other)
+def test_dspine_without_its_bridge_is_not_run_as_dflash(tmp_path):
+    with pytest.raises(CheckpointError, match="selected_prefix_code_bridge is missing"):
+        Checkpoints.open(
+            TARGET, edited(DRAFTER, tmp_path / "d", put("dflash_config.selected_prefix_code_bridge", None))
+        )
 
 
 @pytest.mark.parametrize(
@@ -219,6 +221,9 @@ def test_the_published_8b_drafters_layout_loads(tmp_path):
         file.truncate(8 + len(encoded) + end)
     (tmp_path / "config.json").write_text(json.dumps(config))
 
-    draft = DSpineCheckpoint(ModelFiles(tmp_path), TargetConfig.read(Settings(SHAPES["qwen3-8b"][0], "")))
+    files = ModelFiles(tmp_path)
+    draft = BlockCheckpoint(
+        files, read_block_config(files.config), TargetConfig.read(Settings(SHAPES["qwen3-8b"][0], ""))
+    )
     draft.check_weights()
-    assert draft.config == DSpineConfig.read(Settings(SHAPES["qwen3-8b"][1], ""))
+    assert draft.config == read_block_config(Settings(SHAPES["qwen3-8b"][1], ""))

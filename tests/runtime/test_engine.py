@@ -46,7 +46,7 @@ def audit(engine):
 
 def poison(engine):
     with torch.inference_mode():
-        engine.decoder.pools.fill_(torch.nan)
+        engine.decoder.cache.pools.fill_(torch.nan)
         engine.decoder.drafter.pools.fill_(torch.nan)
     return engine
 

@@ -22,7 +22,7 @@ from tests.support.streams import like_a_gpu, moved
 def state_tensors(engine):
     decoder = engine.decoder
     tables = {name: value for name, value in vars(decoder.state).items() if isinstance(value, torch.Tensor)}
-    return tables, {"target": decoder.pools, "drafter": decoder.drafter.pools}
+    return tables, {"target": decoder.cache.pools, "drafter": decoder.drafter.pools}
 
 
 @pytest.mark.parametrize("most", [1, 2, 5, 8, 33, 1000])
@@ -33,12 +33,12 @@ def test_buckets_reach_the_largest_batch_and_waste_little(most):
     assert all(larger <= 2 * smaller for smaller, larger in pairwise(buckets))
 
 
-@pytest.mark.parametrize("sampler", Sampler)
+@pytest.mark.parametrize(("sampler", "shapes"), [*((x, "qwen3-8b") for x in Sampler), (Sampler.GREEDY, "qwen3.8-27b")])
 @pytest.mark.parametrize(("rows", "nodes"), [(3, 1), (100, 64)])
-def test_the_round_needs_no_host_read_and_no_data_dependent_shape(sampler, rows, nodes, monkeypatch):
+def test_the_round_needs_no_host_read_and_no_data_dependent_shape(sampler, shapes, rows, nodes, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
     with FakeTensorMode():
-        decoder = full_size_decoder("cpu")
+        decoder = full_size_decoder("cpu", shapes=shapes)
         slots = torch.zeros(3, dtype=torch.int32)
         report = decoder.round(slots, RoundShape(3, rows, nodes, sampler))
         with pytest.raises(torch._subclasses.fake_tensor.DataDependentOutputException):

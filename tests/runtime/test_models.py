@@ -67,7 +67,7 @@ def test_an_untied_target_must_have_its_head(tmp_path):
 def test_tap_j_is_the_stream_that_leaves_layer_j_the_last_included(tmp_path):
     draft = edited(DRAFTER, tmp_path / "draft", lambda config: config["dflash_config"].update(target_layer_ids=[3, 0]))
     engine, seen, outputs = kit_engine(draft=draft), [], []
-    engine.decoder.drafter.observe = lambda taps, *_: seen.append(taps)
+    engine.decoder.drafter.observe = lambda state, rows: seen.append(torch.cat(rows.taps, 1))
     run(engine, range(9), max_tokens=1)
 
     model = transformers.AutoModelForCausalLM.from_pretrained(TARGET, dtype=torch.float32)

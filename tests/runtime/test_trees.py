@@ -55,7 +55,7 @@ def test_calibration_learns_what_share_of_its_drafts_an_overconfident_drafter_ge
 def test_the_learner_recovers_known_weights_and_shares():
     torch.manual_seed(0)
     calibration, count = Calibration(depth=1, k=4, span=1, device=CPU, learns=True), 6000
-    truth, features = torch.tensor([[0.9, -0.3, 0.2], [-0.5, 0.4, 0.0]]), torch.randn(count, 1, 4, 5, 3)
+    truth, features = torch.tensor([[0.9, -0.3, 0.2, 0.6], [-0.5, 0.4, 0.0, -0.8]]), torch.randn(count, 1, 4, 5, 4)
     row = features[:, 0, 0]
     chances = torch.cat((row[:, :4] @ truth[0], row[:, 4:] @ truth[1]), 1).softmax(1)
     tokens, candidates = chances.multinomial(1), torch.arange(4).expand(count, 1, 4)

@@ -20,7 +20,7 @@ class TableTarget:
 
     def __init__(self, table):
         self.embedding, self.head = table.float(), lambda hidden: hidden
-        self.config = SimpleNamespace(vocabulary=len(table), layers=1, cell_shape=(2, 1, 2))
+        self.config = SimpleNamespace(vocabulary=len(table), cached_layers=1, delta=None, cell_shape=(2, 1, 2))
 
     def __call__(self, tokens, layout, pools, taps):
         pools[0].flatten(0, 1)[layout.cells] = 0  # Out of range, this raises.
@@ -44,7 +44,7 @@ class ScriptedDrafter:
     def __init__(self, script, depth=DRAFTS):
         self.script, self.depth = script, depth
 
-    def observe(self, taps, positions, cells, idle=False):
+    def observe(self, state, seen):
         pass
 
     def propose(self, state, batch):

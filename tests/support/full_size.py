@@ -1,29 +1,29 @@
-"""Qwen3-8B and its drafter with no storage behind their weights, for checks that need only shapes."""
+"""A published pair with no storage behind their weights, for checks that need only shapes."""
 
 import torch
 
 from dspine_runtime.backends.pytorch import torch_backend
-from dspine_runtime.checkpoints.dspine import DSpineConfig
+from dspine_runtime.checkpoints.drafter import read_block_config
 from dspine_runtime.checkpoints.settings import Settings
 from dspine_runtime.checkpoints.target import HEAD, TargetConfig
 from dspine_runtime.decoder import Decoder
 from dspine_runtime.drafting import BlockDrafter, BlockPass
 from dspine_runtime.growth import Drafting, TreeGrower
 from dspine_runtime.limits import Limits
-from dspine_runtime.models.dspine import Tables
+from dspine_runtime.models.families import make_tables
 from dspine_runtime.models.target import Target
 from dspine_trt.shapes import SHAPES
 
 
-def full_size_decoder(device, speculation="tree", drafts=63, fp8=None):
+def full_size_decoder(device, speculation="tree", drafts=63, fp8=None, shapes="qwen3-8b"):
     """`fp8` is the target's: None, "rows" as from quantization, or "blocks" as published."""
-    target_values, draft_values = SHAPES["qwen3-8b"]
+    target_values, draft_values = SHAPES[shapes]
     if fp8 == "blocks":
         target_values = target_values | {
             "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}
         }
     target_config, chain = TargetConfig.read(Settings(target_values, "")), speculation == "chain"
-    draft_config = DSpineConfig.read(Settings(draft_values, "")).at("full" if chain else "int8")
+    draft_config = read_block_config(Settings(draft_values, "")).at("full" if chain else "int8")
 
     def reader(config):
         shapes, stored = config.tensor_shapes(), config.decoder.stored
@@ -32,11 +32,12 @@ def full_size_decoder(device, speculation="tree", drafts=63, fp8=None):
             shapes[name], dtype=next((kinds[end] for end in kinds if name.endswith(end)), torch.bfloat16), device=device
         )
 
-    limits, read = Limits(32, 40960, 2048, 4096), reader(draft_config)
+    window = draft_config.decoder.windows[0]
+    limits, read = Limits(32, 40960, 2048, 4096, window=window, window_pages=window // 64), reader(draft_config)
     target = Target(
         target_config.decoder.narrowed("fp8") if fp8 else target_config.decoder, reader(target_config), HEAD
     )
-    tables = Tables.build(draft_config, read, target.head_matrix, target.head.matrix)
+    tables = make_tables(draft_config, read, target.head_matrix, target.head.matrix)
     block = BlockPass(draft_config, torch_backend(draft_config, read), target.embedding, tables, limits)
     drafting = Drafting(speculation, drafts, copy_drafts=not chain, calibrate=not chain)
     grower = TreeGrower(draft_config, drafting, torch.device(device))

@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_runtime.drafting import Backend
 from dspine_runtime.loading import load_engine
-from dspine_runtime.models.dspine import BlockGraph, ContextGraph
+from dspine_runtime.models.block import ContextGraph
+from dspine_runtime.models.families import make_block_graph
 from dspine_runtime.models.linear import as_matrix
 from dspine_runtime.options import settle
 from dspine_trt import LLM
@@ -84,11 +85,11 @@ def record_drafts(engine):
     return record_calls(engine.decoder.drafter.block, "draft")
 
 
-def unpacked_drafter(engine, wrap):
+def unpacked_drafter(engine, wrap, draft=DRAFTER):
     """Give an engine's drafter `wrap` of each graph, in the plain form that can be traced."""
     block = engine.decoder.drafter.block
-    read = Checkpoints.open(TARGET, DRAFTER).draft.files.reader(torch.device("cpu"), torch.float32)
-    block.backend = Backend("test", *(wrap(graph(block.config, read)) for graph in (ContextGraph, BlockGraph)))
+    read = Checkpoints.open(TARGET, draft).draft.files.reader(torch.device("cpu"), torch.float32)
+    block.backend = Backend("test", *(wrap(graph(block.config, read)) for graph in (ContextGraph, make_block_graph)))
     block.tables = block.tables._replace(search=as_matrix(block.tables.head, block.config.decoder.narrow))
 
 

@@ -26,7 +26,9 @@ def onnx_evaluator(model):
     def node_class(operator):
         def run(self, *arrays, **fields):
             attributes = {name: kind(fields[name]) for name, kind in operator.attributes.items()}
-            outputs = operator.reference(*(torch.from_numpy(np.array(array)) for array in arrays), **attributes)
+            outputs = operator.reference(
+                *(torch.from_numpy(np.require(array, requirements="W")) for array in arrays), **attributes
+            )
             return tuple(x.numpy() for x in (outputs if isinstance(outputs, tuple) else (outputs,)))
 
         return type(operator.plugin, (OpRun,), {"op_domain": NAMESPACE, "_run": run})

@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import edges
 from .common import INF, gumbel, load_controls, penalize
 
-_FILTERED, _FLOOR, _FEATURES = map(tl.constexpr, (edges.FILTERED, edges.FLOOR, edges.FEATURES))
+_FILTERED, _FLOOR, _SUREST, _FEATURES = map(tl.constexpr, (edges.FILTERED, edges.FLOOR, edges.SUREST, edges.FEATURES))
 
 
 @triton.jit
@@ -30,19 +30,21 @@ def _passes(logits: tl.tensor, top_k: tl.tensor, top_p: tl.tensor, min_p: tl.ten
 
 @triton.jit
 def _outcome(
-    features: tl.tensor, weights: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor
+    features: tl.tensor, weights: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor
 ) -> tl.tensor:
     """Store an outcome's features, and return its logit."""
     tl.store(features, first)
     tl.store(features + 1, second)
     tl.store(features + 2, third)
-    return first * tl.load(weights) + second * tl.load(weights + 1) + third * tl.load(weights + 2)
+    tl.store(features + 3, fourth)
+    logit = first * tl.load(weights) + second * tl.load(weights + 1)
+    return logit + third * tl.load(weights + 2) + fourth * tl.load(weights + 3)
 
 
 @triton.jit
 def _score_edges(
-    transitions: tl.tensor, candidates: tl.tensor, lengths: tl.tensor, slots: tl.tensor, weights: tl.tensor,
-    controls: tl.tensor, keys: tl.tensor, bias: tl.tensor, counts: tl.tensor, prompted: tl.tensor,
+    transitions: tl.tensor, confidence: tl.tensor, candidates: tl.tensor, lengths: tl.tensor, slots: tl.tensor,
+    weights: tl.tensor, controls: tl.tensor, keys: tl.tensor, bias: tl.tensor, counts: tl.tensor, prompted: tl.tensor,
     scores: tl.tensor, features: tl.tensor, VOCABULARY: tl.constexpr, DEPTH: tl.constexpr, K: tl.constexpr,
 ) -> None:  # fmt: skip
     table, lane = tl.program_id(0), tl.arange(0, K)
@@ -64,13 +66,17 @@ def _score_edges(
         noise -= tl.where(_passes(logits / temperature, top_k, top_p, min_p), 0.0, _FILTERED)
         noisy = _log_softmax((logits + temperature * noise) / tl.maximum(temperature, 1.0))
 
+    sure = 0.0
+    if confidence is not None:
+        sure = tl.load(confidence + sender)
+        sure = tl.where(tl.abs(sure) < INF, tl.minimum(tl.maximum(sure, -_SUREST), _SUREST), 0.0)
     own, row = weights + tl.where(temperature > 0, 2 * _FEATURES, 0), features + sender * (K + 1) * _FEATURES
-    children = _outcome(row + lane * _FEATURES, own, noisy, plain, seen.to(tl.float32))
-    none = _outcome(row + K * _FEATURES, own + _FEATURES, 1.0, tl.min(noisy), tl.min(plain))
+    children = _outcome(row + lane * _FEATURES, own, noisy, plain, seen.to(tl.float32), sure * tl.exp(plain))
+    none = _outcome(row + K * _FEATURES, own + _FEATURES, 1.0, tl.min(noisy), tl.min(plain), sure)
     top = tl.maximum(tl.max(children), none)
     tl.store(scores + sender * K + lane, children - top - tl.log(tl.sum(tl.exp(children - top)) + tl.exp(none - top)))
 
 
 def launch(inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Sequence[Tensor]) -> None:
-    (requests, depth, k), vocabulary = inputs[1].shape, inputs[-1].shape[1]
+    (requests, depth, k), vocabulary = inputs[2].shape, inputs[-1].shape[1]
     _score_edges[requests * depth, k](*inputs, *outputs, vocabulary, depth, k, num_warps=1)

@@ -11,13 +11,13 @@ from dspine_plugins.operator import PLUGIN_VERSION
 from dspine_plugins.tensorrt import library
 
 from ..bundle import ENGINES, GRAPHS, Bundle, plan_name
-from ..checkpoints.dspine import DSpineConfig
+from ..checkpoints.block import BlockConfig
 from ..checkpoints.files import Reader
 from ..device import architecture, dtype_name
 from ..drafting import Backend
 from ..errors import BuildError, BundleError
 from ..limits import default_limits
-from ..models.dspine import Tables
+from ..models.block import Tables
 from .parity import PARITY_CACHE_TOKENS, Parity, check_parity
 from .plans import plan_backend
 from .pytorch import torch_backend
@@ -60,7 +60,7 @@ def check_engines(
 
 
 def open_engines(
-    bundle: Bundle, name: str, config: DSpineConfig, read: Reader, embedding: Tensor, tables: Tables
+    bundle: Bundle, name: str, config: BlockConfig, read: Reader, embedding: Tensor, tables: Tables
 ) -> Choice:
     """Load a bundle's engines, and show that they match the reference on this device."""
     device, dtype = embedding.device, embedding.dtype
@@ -83,7 +83,7 @@ def reason_for_torch(name: str, bundle: Bundle | None, device: torch.device) -> 
 
 
 def choose_backend(
-    name: str, bundle: Bundle | None, config: DSpineConfig, read: Reader, embedding: Tensor, tables: Tables
+    name: str, bundle: Bundle | None, config: BlockConfig, read: Reader, embedding: Tensor, tables: Tables
 ) -> Choice:
     device, reason = embedding.device, reason_for_torch(name, bundle, embedding.device)
     if reason is None and bundle:

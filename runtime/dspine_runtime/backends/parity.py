@@ -9,11 +9,11 @@ from torch import Tensor
 
 from dspine_plugins.operator import references_only
 
-from ..checkpoints.dspine import DSpineConfig
+from ..checkpoints.block import BlockConfig
 from ..drafting import Backend, BlockPass
 from ..errors import BuildError
 from ..limits import Limits
-from ..models.dspine import Tables
+from ..models.block import Tables
 from ..state import Batch
 from ..streams import capture, side_stream
 
@@ -36,7 +36,7 @@ class Parity(NamedTuple):
 
 @torch.inference_mode()
 def check_parity(
-    config: DSpineConfig, backend: Backend, reference: Backend, embedding: Tensor, tables: Tables, built: dict[str, int]
+    config: BlockConfig, backend: Backend, reference: Backend, embedding: Tensor, tables: Tables, built: dict[str, int]
 ) -> Parity:
     """Run both on the same seeded input, within the limits `built`. Raises BuildError if they differ.
 
@@ -65,7 +65,7 @@ def check_parity(
             replay = capture(draft, device) if runner is backend else draft  # As it will be served.
             drafts = replay()
             results.append((drafter.pools.flatten(1, 2)[:, cells], *(tensor.clone() for tensor in drafts)))
-    (kv, candidates, transitions), (right_kv, right_candidates, right_transitions) = results
+    (kv, candidates, transitions, *sure), (right_kv, right_candidates, right_transitions, *right_sure) = results
 
     # Compare the pairs of tokens that both tables hold, whichever lanes they are in.
     shared, lanes = (right_candidates[..., None] == candidates[..., None, :]).max(-1)
@@ -73,9 +73,12 @@ def check_parity(
     sender_lanes[:, 0], sender_shared[:, 0] = 0, True
     aligned = transitions.take_along_dim(sender_lanes[..., None], 2).take_along_dim(lanes[:, :, None], 3)
     pairs = sender_shared[..., None] & shared[:, :, None]
-    parity = Parity(
-        _error(kv, right_kv), _error(aligned[pairs], right_transitions[pairs]), float(shared.float().mean())
-    )
+    errors = [_error(aligned[pairs], right_transitions[pairs])]
+    for found, right in zip(sure, right_sure):  # Logits near 0 say "as likely as not", so chances are compared.
+        errors.append(
+            _error(found.take_along_dim(sender_lanes, 2)[sender_shared].sigmoid(), right[sender_shared].sigmoid())
+        )
+    parity = Parity(_error(kv, right_kv), float(torch.tensor(errors).max()), float(shared.float().mean()))
 
     tolerance = _TOLERANCE[embedding.dtype]
     close = parity.context_error <= tolerance and parity.transition_error <= tolerance

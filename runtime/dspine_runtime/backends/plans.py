@@ -87,8 +87,4 @@ def plan_backend(name: str, library: TensorRT, context_path: Path, block_path: P
         """Prefill comes in any size. Rounding it up to a power of two bounds the number of contexts."""
         return context.run(inputs, min(1 << (len(inputs[0]) - 1).bit_length(), context.most_rows()))[0]
 
-    def run_block(*inputs: Tensor) -> tuple[Tensor, Tensor]:
-        candidates, transitions = block.run(inputs, len(inputs[0]))
-        return candidates, transitions
-
-    return Backend(name, run_context, run_block)
+    return Backend(name, run_context, lambda *inputs: block.run(inputs, len(inputs[0])))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from dspine_plugins.products import Narrow
 
 from .fp8 import StoredFp8, read_fp8
+from .hybrid import DeltaConfig, read_delta
 from .rope import Rope, read_rope
 from .settings import Settings
 
@@ -24,6 +25,7 @@ class DecoderConfig:
     biased: tuple[str, ...]  # The projections that have a bias: q, k, v, o, gate, up, down.
     narrow: Narrow | None = None  # The projections run with weights of one byte.
     stored: StoredFp8 | None = None  # The checkpoint has them so already.
+    delta: DeltaConfig | None = None  # A hybrid also gates its attention, and scales its norms by 1 + weight.
 
     def narrowed(self, kind: Narrow) -> "DecoderConfig":
         if not self.can_narrow:
@@ -32,11 +34,25 @@ class DecoderConfig:
 
     @property
     def can_narrow(self) -> bool:
-        return not any(width % 4 for width in (self.hidden, self.intermediate, self.heads * self.head_dim))
+        widths = (
+            self.hidden,
+            self.intermediate,
+            self.heads * self.head_dim,
+            self.delta.sizes.values if self.delta else 0,
+        )
+        return not any(width % 4 for width in widths)
 
     @property
     def layers(self) -> int:
         return len(self.windows)
+
+    @property
+    def recurrent_layers(self) -> tuple[int, ...]:
+        return self.delta.layers if self.delta else ()
+
+    @property
+    def cached_layers(self) -> int:
+        return self.layers - len(self.recurrent_layers)
 
     @property
     def cell_shape(self) -> tuple[int, int, int]:
@@ -45,8 +61,9 @@ class DecoderConfig:
 
     def tensor_shapes(self, prefix: str) -> dict[str, tuple[int, ...]]:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        gated = 2 * queries if self.delta else queries
         projections = {
-            "self_attn": {"q": (queries, self.hidden), "k": (keys, self.hidden), "v": (keys, self.hidden)}
+            "self_attn": {"q": (gated, self.hidden), "k": (keys, self.hidden), "v": (keys, self.hidden)}
             | {"o": (self.hidden, queries)},
             "mlp": dict.fromkeys(("gate", "up"), (self.intermediate, self.hidden))
             | {"down": (self.hidden, self.intermediate)},
@@ -61,23 +78,27 @@ class DecoderConfig:
                 layer |= {f"{module}.{x}_proj.{fp8.scale_name}": fp8.scale_shape(*shape) for x, shape in shapes.items()}
         if self.head_norms:
             layer |= {f"self_attn.{name}_norm.weight": (self.head_dim,) for name in "qk"}
-        stack = {f"{prefix}layers.{i}.{name}": shape for i in range(self.layers) for name, shape in layer.items()}
+        recurrent = {name: shape for name, shape in layer.items() if not name.startswith("self_attn")}
+        recurrent |= self.delta.tensor_shapes(self.hidden) if self.delta else {}
+        kinds = (recurrent if index in self.recurrent_layers else layer for index in range(self.layers))
+        stack = {f"{prefix}layers.{i}.{name}": shape for i, own in enumerate(kinds) for name, shape in own.items()}
         return stack | {f"{prefix}norm.weight": (self.hidden,)}
 
 
 def read_decoder(config: Settings, family: str) -> DecoderConfig:
-    """`family` is qwen3, qwen2 or llama."""
+    """`family` is qwen3, qwen3_5, qwen2 or llama."""
     config.forbid("rope_interleaved", "dual_chunk_attention_config")
     config.require("hidden_act", "silu")
     hidden, heads = config.positive("hidden_size"), config.positive("num_attention_heads")
     kv_heads = config.positive("num_key_value_heads", int, heads)
-    head_dim = config.positive("head_dim", int, 128 if family == "qwen3" else hidden // heads)
+    head_dim = config.positive("head_dim", int, {"qwen3": 128, "qwen3_5": 256}.get(family, hidden // heads))
     if heads % kv_heads:
         config.refuse("num_key_value_heads", f"({kv_heads}) must divide num_attention_heads ({heads})")
     if head_dim % 2:
         config.refuse("head_dim", f"must be even, not {head_dim}")
     biased = ["q", "k", "v"] if family == "qwen2" else ["q", "k", "v", "o"] * config.get("attention_bias", bool, False)
     intermediate = config.positive("intermediate_size")
+    delta = read_delta(config) if family == "qwen3_5" else None
     stored = read_fp8(config, (hidden, intermediate, heads * head_dim))
     return DecoderConfig(
         vocabulary=config.positive("vocab_size"),
@@ -87,12 +108,13 @@ def read_decoder(config: Settings, family: str) -> DecoderConfig:
         kv_heads=kv_heads,
         head_dim=head_dim,
         eps=config.positive("rms_norm_eps", float),
-        rope=read_rope(config, head_dim),
-        windows=_read_windows(config),
-        head_norms=family == "qwen3",
+        rope=read_rope(config, head_dim, partial=bool(delta)),
+        windows=(0,) * config.positive("num_hidden_layers") if delta else _read_windows(config),
+        head_norms=family.startswith("qwen3"),
         biased=(*biased, *["gate", "up", "down"] * config.get("mlp_bias", bool, False)),
         narrow="fp8" if stored else None,
         stored=stored,
+        delta=delta,
     )
 
 

@@ -1,13 +1,13 @@
 """DSpine drafters in the official format."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from ..errors import CheckpointError, check_choice
-from .decoder import DecoderConfig, read_decoder
+from ..errors import CheckpointError
+from .block import BlockConfig, read_backbone, read_candidates
+from .decoder import DecoderConfig
 from .files import ModelFiles, Shapes
 from .settings import Settings
-from .target import TargetConfig
 
 BRIDGE = "selected_prefix_bridge."
 MAX_BLOCK = 16
@@ -19,73 +19,48 @@ _OTHER_FAMILIES = (
     "conv_group_size",
     "selector_rank",
     "selector_top_k",
-    "projector_type",
-    "attention_sink_bias",
     "selected_prefix_terminal_residual_rank",
 )
 _SHIFTED_ROWS = ("selected_prefix_feature_next_token_rows", "shift_label", "sample_from_anchor")
 
 
 @dataclass(frozen=True)
-class DSpineConfig:
-    decoder: DecoderConfig
-    block: int  # Rows: the anchor and `block - 1` drafts.
-    taps: tuple[int, ...]  # The target layers whose output it reads, from 0.
-    target_layers: int | None
-    mask_token: int
+class DSpineConfig(BlockConfig):
+    family = "DSpine"
+
     code: int
     rank: int
     eps: float
-    candidates: int
     writes: frozenset[int]  # The layers that an injection follows, from 0.
 
     @classmethod
     def read(cls, config: Settings) -> "DSpineConfig":
         options = config.section("dflash_config", {})
-        if "selected_prefix_code_bridge" not in options:
-            options.refuse("selected_prefix_code_bridge", "is missing, so this is not a DSpine drafter")
+        bridge = options.section("selected_prefix_code_bridge")
         _refuse_variants(config, options)
-        decoder, bridge = _read_backbone(config), options.section("selected_prefix_code_bridge")
-
-        block = (config if "block_size" in config else options).get("block_size", int)
-        if not 2 <= block <= MAX_BLOCK:
-            config.refuse("block_size", f"must be from 2 to {MAX_BLOCK}, not {block}")
-        taps, mask_token = options.integers("target_layer_ids"), options.get("mask_token_id", int)
-        if not taps or len(set(taps)) < len(taps) or min(taps) < 0:
-            options.refuse("target_layer_ids", f"must list distinct layers, not {[*taps]}")
-        if not 0 <= mask_token < decoder.vocabulary:
-            options.refuse("mask_token_id", f"({mask_token}) lies outside the vocabulary of {decoder.vocabulary}")
+        backbone = read_backbone(config, options, MAX_BLOCK)
+        decoder = backbone["decoder"]
+        if len(set(decoder.windows)) > 1:
+            config.refuse("layer_types", "mixes sliding and full layers")
         writes = frozenset(layer - 1 for layer in options.integers("selected_prefix_feature_layers"))
         if decoder.layers - 1 not in writes or not writes <= set(range(decoder.layers)):
             options.refuse("selected_prefix_feature_layers", f"must lie in 1..{decoder.layers} and include the last")
         return cls(
-            decoder=decoder,
-            block=block,
-            taps=taps,
-            target_layers=config.positive("num_target_layers", int, None),
-            mask_token=mask_token,
+            **backbone,
+            candidates=_read_candidates(config, options, decoder),
+            causal=(True,) * decoder.layers,
+            shifted=False,
             code=bridge.positive("code_size"),
             rank=bridge.positive("rank"),
             eps=bridge.positive("eps", float),
-            candidates=_read_candidates(config, options, decoder),
             writes=writes,
         )
 
-    def at(self, precision: str | None) -> "DSpineConfig":
-        """As run at a draft precision. In int8 the head is coarse too, so it is asked for twice the candidates.
-
-        The Transition Cache then scores them all against the target's own head.
-        """
-        if precision != "int8":
-            return self
-        wider = 2 * self.candidates if 2 * self.candidates <= min(32, self.decoder.vocabulary) else self.candidates
-        return replace(self, decoder=self.decoder.narrowed("int8"), candidates=wider)
-
     @property
-    def precision(self) -> str:
-        return self.decoder.narrow or "full"
+    def table_widths(self) -> dict[str, int]:
+        return {"senders": 2 * self.rank, "receivers": self.rank}
 
-    def tensor_shapes(self) -> Shapes:
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         layers, hidden, code, rank = self.decoder.layers, self.decoder.hidden, self.code, self.rank
         bridge = {
             "codebook": (self.decoder.vocabulary, code),
@@ -97,35 +72,16 @@ class DSpineConfig:
             "out.weight": (code, rank),
         }
         return {
-            **self.decoder.tensor_shapes(""),
-            "fc.weight": (hidden, len(self.taps) * hidden),
-            "hidden_norm.weight": (hidden,),
+            **super().tensor_shapes(),
             **{BRIDGE + name: shape for name, shape in bridge.items()},
             **dict.fromkeys(_REQUIRED_VERSIONS, ()),
         }
 
+    def optional_shapes(self) -> Shapes:
+        return dict.fromkeys(_OPTIONAL_VERSIONS, ())
 
-class DSpineCheckpoint:
-    def __init__(self, files: ModelFiles, target: TargetConfig) -> None:
-        self.files = files
-        self.config = DSpineConfig.read(self.files.config)
-        if (self.files.folder / "mask_embedding.pt").exists():
-            raise CheckpointError(f"{self.files.folder}: a drafter with its own mask_embedding.pt is not supported")
-        own, theirs = self.config.decoder, target.decoder
-        for key, expected, found in (
-            ("hidden_size", own.hidden, theirs.hidden),
-            ("vocab_size", own.vocabulary, theirs.vocabulary),
-            ("num_target_layers", self.config.target_layers or theirs.layers, theirs.layers),
-        ):
-            if expected != found:
-                self.files.config.refuse(key, f"is {expected}, not {found}: this drafter was made for another target")
-        if max(self.config.taps) >= theirs.layers:
-            problem = f"taps layer {max(self.config.taps)}, but the target's layers are 0 to {theirs.layers - 1}"
-            self.files.config.refuse("dflash_config.target_layer_ids", problem)
-
-    def check_weights(self) -> None:
-        files = self.files
-        files.check(self.config.tensor_shapes(), dict.fromkeys(_OPTIONAL_VERSIONS, ()))
+    def check_weights(self, files: ModelFiles) -> None:
+        super().check_weights(files)
         for name in VERSIONS:
             if name in files and files.tensor(name) != 1:
                 raise CheckpointError(f"{files.folder}: {name} is {files.tensor(name).item()}, but must be 1")
@@ -152,40 +108,23 @@ def official_options(layers: int, code: int, rank: int, candidates: int) -> dict
     }
 
 
-def choose_precision(name: str, config: DSpineConfig, *, exact: bool) -> str:
-    """`auto` is int8, unless the drafter's `exact` numbers are what is wanted."""
-    if check_choice("draft_precision", name, ("auto", "full", "int8")) == "auto":
-        return "int8" if config.decoder.can_narrow and not exact else "full"
-    return name
+def is_dspine(config: Settings) -> bool:
+    """One that has lost only some of its keys must be refused, and never run as DFlash."""
+    keyed = any(key.startswith("selected_prefix_") for key in config.get("dflash_config", dict, {}))
+    return keyed or config.get("architectures", list) == ["DSpineDraftModel"]
 
 
 def _refuse_variants(config: Settings, options: Settings) -> None:
-    if config.get("architectures", list) not in (["DFlashDraftModel"], ["DSpineDraftModel"]):
-        config.refuse("architectures", "must be DFlashDraftModel or DSpineDraftModel")
     config.require("is_causal", True)
-    config.forbid(
-        "quantization_config", "has_embed_tokens", "tie_word_embeddings", "attention_bias", "mlp_bias", *_SHIFTED_ROWS
-    )
+    config.forbid("tie_word_embeddings", *_SHIFTED_ROWS)
     options.forbid(*_OTHER_FAMILIES, *_SHIFTED_ROWS)
-    for key in ("attention_value_scale", "selected_prefix_feature_reliability"):
-        if key in options:
-            options.refuse(key, "is not supported")
+    if "selected_prefix_feature_reliability" in options:
+        options.refuse("selected_prefix_feature_reliability", "is not supported")
     options.require("draft_block_causal", True, optional=False)
     options.require("selected_prefix_terminal", False, optional=False)
     options.require("selected_prefix_feature_writes", True, optional=False)
     options.require("selected_prefix_feature_write_mode", "independent", optional=False)
     options.require("selected_prefix_decode_mode", "serial")
-
-
-def _read_backbone(config: Settings) -> DecoderConfig:
-    sliding = "sliding_attention" in config.get("layer_types", list, [])
-    if config.get("use_sliding_window", bool, False) and not sliding:
-        config.refuse("use_sliding_window", "is true, but layer_types has no sliding layers")
-    decoder = read_decoder(config, "qwen3")
-    config.require("draft_vocab_size", decoder.vocabulary)
-    if len(set(decoder.windows)) > 1:
-        config.refuse("layer_types", "mixes sliding and full layers")
-    return decoder
 
 
 def _read_candidates(config: Settings, options: Settings, decoder: DecoderConfig) -> int:
@@ -202,9 +141,7 @@ def _read_candidates(config: Settings, options: Settings, decoder: DecoderConfig
         second.require("first_exact", decoder.layers - 1)
 
     given = [section for section in (refine, *passes) if "head_topk" in section] or [refine]
-    k = given[0].get("head_topk", int)
-    if k not in (2, 4, 8, 16, 32, 64) or k > decoder.vocabulary:
-        given[0].refuse("head_topk", f"must be a power of two from 2 to 64, not {k}")
+    k = read_candidates(given[0], "head_topk", decoder.vocabulary)
     for section in given:
         if section.get("head_topk", int) != k:
             section.refuse("head_topk", f"disagrees with the {k} given elsewhere in the file")

@@ -18,7 +18,7 @@ from .settings import Settings
 Source = str | os.PathLike[str]
 Shapes = Mapping[str, tuple[int, ...]]
 Reader = Callable[[str], Tensor]
-"""Gives a checkpoint's tensor by name, on the model's device and in its dtype. FP8 and its scales stay exact."""
+"""Gives a checkpoint's tensor by name, on the model's device and in its dtype. FP8, scales and rates stay exact."""
 
 SMALL_FILES = (
     "config.json",
@@ -32,6 +32,8 @@ SMALL_FILES = (
     "LICENSE",
 )
 _FLOATS = ("BF16", "F16", "F32", "F64")
+_EXACT = ("weight_scale", "weight_scale_inv", "A_log", "dt_bias")
+_NOT_TEXT = ("model.visual.", "mtp.")  # A vision tower, and layers that predict further tokens.
 
 
 class ModelFiles:
@@ -74,10 +76,11 @@ class ModelFiles:
                 file = safe_open(path, "pt")
             except (SafetensorError, OSError) as error:
                 raise CheckpointError(f"{path} is damaged or incomplete: {error}") from error
-            for key in file.keys():  # noqa: SIM118
-                if key.removeprefix(self._prefix) in stored:
+            for key in (key for key in file.keys() if not key.startswith(_NOT_TEXT)):  # noqa: SIM118
+                name = key.replace("model.language_model.", "model.").removeprefix(self._prefix)
+                if name in stored:
                     raise CheckpointError(f"{path}: tensor {key} is stored twice")
-                stored[key.removeprefix(self._prefix)] = file, key
+                stored[name] = file, key
         return stored
 
     def __contains__(self, name: str) -> bool:
@@ -106,10 +109,8 @@ class ModelFiles:
     def reader(self, device: torch.device, dtype: torch.dtype) -> Reader:
         def read(name: str) -> Tensor:
             tensor = self.tensor(name)
-            is_scale = name.endswith(("weight_scale", "weight_scale_inv"))
-            return tensor.to(
-                device, tensor.dtype if tensor.element_size() == 1 else torch.float32 if is_scale else dtype
-            )
+            wide = torch.float32 if name.endswith(_EXACT) else dtype
+            return tensor.to(device, tensor.dtype if tensor.element_size() == 1 else wide)
 
         return read
 

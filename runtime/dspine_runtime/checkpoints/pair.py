@@ -5,16 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..bundle import DRAFT, TARGET, Bundle, is_bundle
-from .dspine import DSpineCheckpoint
+from .drafter import DraftCheckpoint, open_drafter
 from .files import ModelFiles, Source
-from .specforge import SpecForgeFiles, is_specforge
 from .target import TargetCheckpoint
 
 
 @dataclass(frozen=True)
 class Checkpoints:
     target: TargetCheckpoint
-    draft: DSpineCheckpoint | None
+    draft: DraftCheckpoint | None
     bundle: Bundle | None = None
 
     @classmethod
@@ -25,14 +24,14 @@ class Checkpoints:
                 raise ValueError(f"{name} must be a path or a hub id, not {source!r:.60}")
         if not is_bundle(Path(model).expanduser()):
             target = TargetCheckpoint(ModelFiles(model))
-            return cls(target, None if draft is None else _drafter(draft, target))
+            return cls(target, None if draft is None else open_drafter(draft, target))
         if draft is not None:
             raise ValueError(f"draft cannot be given with a bundle: {model} holds its own")
 
         bundle = Bundle(Path(model).expanduser())
         bundle.check_files(TARGET, DRAFT, checksums=False)
         target = TargetCheckpoint(ModelFiles(bundle.folder / TARGET))
-        own, manifest = _drafter(bundle.folder / DRAFT, target), bundle.manifest
+        own, manifest = open_drafter(bundle.folder / DRAFT, target), bundle.manifest
         for name, built, files in (("target", manifest.target, target.files), ("draft", manifest.draft, own.files)):
             if (found := files.fingerprint()) != built.fingerprint:
                 bundle.refuse_damaged(f"{name} fingerprint", built.fingerprint, found)
@@ -42,8 +41,3 @@ class Checkpoints:
         if self.draft:
             self.draft.check_weights()
         self.target.check_weights()
-
-
-def _drafter(source: Source, target: TargetCheckpoint) -> DSpineCheckpoint:
-    files = ModelFiles(source, prefix="model.")
-    return DSpineCheckpoint(SpecForgeFiles(source, prefix="model.") if is_specforge(files) else files, target.config)

@@ -9,14 +9,22 @@ from .settings import Settings
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: tuple[float, ...]  # Radians per position, for each pair of channels.
-    scale: float = 1.0  # Multiplies both queries and keys.
+    frequencies: tuple[float, ...]  # Radians per position, for each pair of channels that turns.
+    scale: float = 1.0  # Multiplies those channels, in both queries and keys.
     reach: int = 0  # The context that scaling extends the model to, if it says.
 
 
-def read_rope(config: Settings, dim: int) -> Rope:
+def read_rope(config: Settings, dim: int, *, partial: bool = False) -> Rope:
+    """`partial` is Qwen3.5's kind, in which the first channels turn. Its three axes of position coincide for text."""
     rope = _merge_spellings(config)
-    rope.require("partial_rotary_factor", 1.0)
+    if partial:
+        rope = rope.with_values({key: x for key, x in rope.values.items() if not key.startswith("mrope_")})
+        turning = int(dim * rope.positive("partial_rotary_factor", float, 0.25))
+        if turning % 2 or not 0 < turning <= dim:
+            rope.refuse("partial_rotary_factor", f"must give an even number of the {dim} channels, not {turning}")
+        dim = turning
+    else:
+        rope.require("partial_rotary_factor", 1.0)
     base, kind = rope.positive("rope_theta", float), rope.get("rope_type", str, "default")
     plain = [base ** (-2 * pair / dim) for pair in range(dim // 2)]
     common = "rope_theta", "rope_type", "partial_rotary_factor"

@@ -1,4 +1,4 @@
-"""Qwen3, Qwen2 and Llama checkpoints."""
+"""Qwen3, Qwen3.5-style hybrid, Qwen2 and Llama checkpoints."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,13 @@ from .decoder import DecoderConfig, read_decoder
 from .files import ModelFiles, Shapes
 from .settings import Settings
 
-ARCHITECTURES = {"Qwen3ForCausalLM": "qwen3", "Qwen2ForCausalLM": "qwen2", "LlamaForCausalLM": "llama"}
+ARCHITECTURES = {
+    "Qwen3ForCausalLM": "qwen3",
+    "Qwen3_5ForConditionalGeneration": "qwen3_5",
+    "Qwen3_5ForCausalLM": "qwen3_5_text",
+    "Qwen2ForCausalLM": "qwen2",
+    "LlamaForCausalLM": "llama",
+}
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
@@ -22,9 +28,13 @@ class TargetConfig:
         if len(names) != 1 or str(names[0]) not in ARCHITECTURES:
             config.refuse("architectures", f"is {names}, but a target must be one of {', '.join(ARCHITECTURES)}")
         config.require("model_type", ARCHITECTURES[names[0]])
-        decoder = read_decoder(config, ARCHITECTURES[names[0]])
-        positions = max(config.positive("max_position_embeddings"), decoder.rope.reach)
-        return cls(decoder, config.get("tie_word_embeddings", bool, False), positions)
+        family, text = ARCHITECTURES[names[0]].removesuffix("_text"), _text_settings(config)
+        if family == "qwen3_5":
+            for section in (config, text):
+                section.forbid("quantization_config")
+        decoder = read_decoder(text, family)
+        positions = max(text.positive("max_position_embeddings"), decoder.rope.reach)
+        return cls(decoder, any(x.get("tie_word_embeddings", bool, False) for x in (config, text)), positions)
 
     def tensor_shapes(self) -> Shapes:
         table = self.decoder.vocabulary, self.decoder.hidden
@@ -36,8 +46,11 @@ class TargetCheckpoint:
         self.files = files
         self.config = TargetConfig.read(self.files.config)
         self.generation = Settings.read(self.files.folder / "generation_config.json", optional=True)
-        declared = self.generation if "eos_token_id" in self.generation else self.files.config
+        places = self.generation, files.config, _text_settings(files.config)
+        declared = next((place for place in places if "eos_token_id" in place), files.config)
         self.end_tokens = declared.integers("eos_token_id", [])
+        if self.config.decoder.delta and declared is not self.generation:  # Its config omits the end of a turn.
+            self.end_tokens = (*dict.fromkeys((*_tokenizer_end(files), *self.end_tokens)),)
         if not all(0 <= token < self.config.decoder.vocabulary for token in self.end_tokens):
             declared.refuse("eos_token_id", f"lies outside the vocabulary of {self.config.decoder.vocabulary}")
 
@@ -55,3 +68,13 @@ class TargetCheckpoint:
         files = self.files
         shared = self.config.tied and (HEAD not in files or files.tensor(HEAD).equal(files.tensor(EMBEDDING)))
         return EMBEDDING if shared else HEAD
+
+
+def _text_settings(config: Settings) -> Settings:
+    return config.section("text_config") if "text_config" in config else config
+
+
+def _tokenizer_end(files: ModelFiles) -> list[int]:
+    settings = Settings.read(files.folder / "tokenizer_config.json", optional=True)
+    added, end = settings.section("added_tokens_decoder", {}), settings.values.get("eos_token")
+    return [int(token) for token in added.values if added.section(token).get("content", str) == end]

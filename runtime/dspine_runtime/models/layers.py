@@ -1,41 +1,17 @@
-"""The decoder layer and rotary embedding that the target and the drafter share."""
+"""The decoder layer that targets and drafters share."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor, nn
 
 from dspine_plugins.pointwise import add_norm, swiglu
-from dspine_plugins.rope import norm_rope, norm_rope_store
 
 from ..checkpoints.decoder import DecoderConfig
 from ..checkpoints.files import Reader
-from ..checkpoints.rope import Rope
-from .linear import Linear, as_matrix, frozen
-
-
-class Attention(Protocol):
-    """What each row sees: a `Layout` when serving, and many blocks over one context when training."""
-
-    @property
-    def cells(self) -> Tensor | None: ...
-
-    def attend(self, qkv: Tensor, pool: Tensor, window: int) -> Tensor: ...
-
-
-class Rotary(nn.Module):
-    """Positions [...] to the rotation [..., 2, dim] that `norm_rope` takes. There is no table to run past."""
-
-    def __init__(self, rope: Rope, device: torch.device) -> None:
-        super().__init__()
-        frequencies = torch.tensor(rope.frequencies, device=device)
-        self.frequencies, self.scale = frozen(torch.cat((-frequencies, frequencies))), rope.scale
-
-    def forward(self, positions: Tensor) -> Tensor:
-        angles = positions[..., None] * self.frequencies
-        rotation = torch.stack((angles.cos(), angles.sin()), -2)
-        return rotation if self.scale == 1 else rotation * self.scale
+from .attention import Attention, GatedAttention, SelfAttention
+from .delta import DeltaNet
+from .weights import LayerReader
 
 
 class DecoderLayer(nn.Module):
@@ -43,46 +19,43 @@ class DecoderLayer(nn.Module):
 
     def __init__(self, config: DecoderConfig, read: Reader, prefix: str, index: int) -> None:
         super().__init__()
-        own = f"{prefix}layers.{index}."
+        own, self.eps = LayerReader(config, read, f"{prefix}layers.{index}."), config.eps
         following = f"layers.{index + 1}.input_layernorm" if index + 1 < config.layers else "norm"
-
-        def merged(module: str, *names: str) -> Linear:
-            paths, stored = [f"{own}{module}.{name}_proj" for name in names], config.stored
-            parts = [
-                stored.read_matrix(read, x) if stored else as_matrix(read(f"{x}.weight"), config.narrow) for x in paths
-            ]
-            bias = torch.cat([read(f"{path}.bias") for path in paths]) if names[0] in config.biased else None
-            return Linear([torch.cat(tensors) for tensors in zip(*parts)], bias, config.narrow)
-
-        self.config, self.window = config, config.windows[index]
-        self.qkv, self.out = merged("self_attn", "q", "k", "v"), merged("self_attn", "o")
-        self.gate_up, self.down = merged("mlp", "gate", "up"), merged("mlp", "down")
-        self.q_norm = frozen(read(f"{own}self_attn.q_norm.weight")) if config.head_norms else None
-        self.k_norm = frozen(read(f"{own}self_attn.k_norm.weight")[None]) if config.head_norms else None
-        self.mlp_norm = frozen(read(f"{own}post_attention_layernorm.weight"))
-        self.next_norm = frozen(read(f"{prefix}{following}.weight"))
+        self.mixer: nn.Module
+        if config.delta and index in config.delta.layers:
+            self.mixer = DeltaNet(config.delta.sizes, own)
+        else:
+            self.mixer = (GatedAttention if config.delta else SelfAttention)(own, config.windows[index])
+        self.gate_up, self.down = own.linear("mlp.gate_proj", "mlp.up_proj"), own.linear("mlp.down_proj")
+        self.mlp_norm = own.norm("post_attention_layernorm")
+        self.next_norm = LayerReader(config, read, prefix).norm(following)
 
     def forward(
-        self, x: Tensor, stream: Tensor, rotation: Tensor, layout: Attention, pool: Tensor
+        self, x: Tensor, stream: Tensor, rotation: Tensor, layout: Attention, cache: Any
     ) -> tuple[Tensor, Tensor]:
-        """Maps the normed stream and the stream, both [rows, hidden], to the MLP's output and the stream before it."""
-        heads, dim, eps = self.config.heads, self.config.head_dim, self.config.eps
-        qkv = self.qkv(x).view(x.shape[0], heads + 2 * self.config.kv_heads, dim)
-        if layout.cells is None:
-            qkv = norm_rope(qkv, rotation, self.q_norm, self.k_norm, q_heads=heads, eps=eps)
-        else:
-            qkv = norm_rope_store(qkv, rotation, self.q_norm, self.k_norm, pool, layout.cells, q_heads=heads, eps=eps)
-        attended = self.out(layout.attend(qkv, pool, self.window).flatten(1))
-        x, stream = add_norm(attended, self.mlp_norm, stream, eps=eps)
-        return self.down(swiglu(self.gate_up(x))), stream
+        """Maps the normed stream and the stream, both [rows, hidden], to the MLP's output and the stream before it.
+
+        `cache` is an attention layer's pool, or a recurrent layer's `Recurrence`.
+        """
+        x, stream = add_norm(self.mix(x, rotation, layout, cache), self.mlp_norm, stream, eps=self.eps)
+        return self.mlp(x), stream
+
+    def mix(self, x: Tensor, rotation: Tensor, layout: Attention, cache: Any) -> Tensor:
+        return self.mixer.forward(x, rotation, layout, cache)
+
+    def mlp(self, x: Tensor) -> Tensor:
+        return self.down(swiglu(self.gate_up(x)))
+
+
+MakeLayer = Callable[[DecoderConfig, Reader, str, int], DecoderLayer]
 
 
 class Layers(nn.ModuleList):
     """A model's layers, and the norm before the first."""
 
-    def __init__(self, config: DecoderConfig, read: Reader, prefix: str) -> None:
-        super().__init__(DecoderLayer(config, read, prefix, index) for index in range(config.layers))
-        self.first_norm = frozen(read(f"{prefix}layers.0.input_layernorm.weight"))
+    def __init__(self, config: DecoderConfig, read: Reader, prefix: str, layer: MakeLayer = DecoderLayer) -> None:
+        super().__init__(layer(config, read, prefix, index) for index in range(config.layers))
+        self.first_norm = LayerReader(config, read, prefix).norm("layers.0.input_layernorm")
 
     if TYPE_CHECKING:
 

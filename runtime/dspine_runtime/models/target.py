@@ -8,10 +8,13 @@ from torch import Tensor, nn
 from dspine_plugins.attention import Layout
 from dspine_plugins.pointwise import add_norm, rms_norm
 
+from ..checkpoints.block import EMBEDDING_TAP
 from ..checkpoints.decoder import DecoderConfig
 from ..checkpoints.files import Reader
 from ..checkpoints.target import EMBEDDING
-from .layers import Layers, Rotary
+from .attention import Rotary
+from .delta import Recurrence
+from .layers import Layers
 from .linear import Linear, frozen
 
 
@@ -23,10 +26,10 @@ class Target(nn.Module):
         self.layers = Layers(config, read, "model.")
         self.head_matrix = self.embedding if head_name == EMBEDDING else frozen(read(head_name))
         self.head = Linear((self.head_matrix,))
-        self.rotary = Rotary(config.rope, self.embedding.device)
+        self.rotary = Rotary(config, self.embedding.device)
 
     def forward(
-        self, tokens: Tensor, layout: Layout, pools: Sequence[Tensor], taps: Sequence[int]
+        self, tokens: Tensor, layout: Layout, caches: Sequence[Tensor | Recurrence], taps: Sequence[int]
     ) -> tuple[Tensor, list[Tensor]]:
         """Run packed rows, storing their keys and values.
 
@@ -34,9 +37,9 @@ class Target(nn.Module):
         """
         rotation, stream = self.rotary(layout.positions), F.embedding(tokens, self.embedding)
         x = rms_norm(stream, self.layers.first_norm, eps=self.config.eps)
-        tapped: dict[int, Tensor] = {}
-        for index, (layer, pool) in enumerate(zip(self.layers, pools)):
-            x, stream = layer(x, stream, rotation, layout, pool)
+        tapped = {EMBEDDING_TAP: stream}
+        for index, (layer, cache) in enumerate(zip(self.layers, caches)):
+            x, stream = layer(x, stream, rotation, layout, cache)
             x, stream = add_norm(x, layer.next_norm, stream, eps=self.config.eps)
             if index in taps:
                 tapped[index] = stream

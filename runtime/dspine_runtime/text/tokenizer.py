@@ -1,5 +1,6 @@
 """A model's tokenizer and chat template."""
 
+import hashlib
 import re
 import secrets
 from collections.abc import Mapping, Sequence
@@ -34,6 +35,11 @@ class Tokenizer:
     @property
     def has_template(self) -> bool:
         return (self._folder / "chat_template.jinja").exists() or "chat_template" in self._settings
+
+    @cached_property
+    def identity(self) -> str:
+        """The same for two tokenizers if each id stands for the same piece in both."""
+        return hashlib.sha256(ascii(sorted(self._tokenizer.get_vocab().items())).encode()).hexdigest()
 
     def encode(self, text: str, limit: int) -> list[int]:
         """A raw prompt, in which control tokens may be spelled out. Text that must exceed `limit` is not tokenized."""

@@ -22,7 +22,8 @@ from dspine_trt.train import fitting, gathering, recipe, schedule
 from dspine_trt.train.corpus import Corpus
 from dspine_trt.train.storage import locked
 from dspine_trt.train.trainer import Trainer
-from tests.support.kit import ANSWERS, CASES, DRAFTER, PROMPTS, ROOT, TARGET, as_specforge, edited, ids, open_kit
+from tests.support.hybrid import save_hybrid
+from tests.support.kit import ANSWERS, CASES, DRAFTER, KIT, PROMPTS, ROOT, TARGET, as_specforge, edited, ids, open_kit
 
 FILES = ["README.md", "config.json", "model.safetensors", "training/.lock", "training/run.json"]
 
@@ -60,6 +61,30 @@ def test_with_no_data_it_trains_a_drafter_that_the_runtime_accepts_from(train, t
     assert {re.sub(r"\d+", "", name): x.dtype for name, x in ours.items()} == {
         re.sub(r"\d+", "", name): x.dtype for name, x in theirs.items()
     }
+
+
+@pytest.mark.parametrize("method", ["dspark", "dflash"])
+def test_another_method_trains_in_its_authors_format(train, tmp_path, method):
+    assert train("--method", method, "--block", 8, "--layers", 2, tokens=12_000, steps=70)[0] == 0
+    assert min(report(tmp_path / "drafter")["curve"][-1][2], served(tmp_path / "drafter")) > 1.7
+    ours, theirs = (load_file(folder / "model.safetensors") for folder in (tmp_path / "drafter", KIT / method))
+    assert {*ours} == {*theirs}
+    assert "method was" in train("--block", 8, "--layers", 2, tokens=12_000, steps=70)[2]
+
+
+def test_init_keeps_its_method(train, tmp_path):
+    assert "init is a drafter of method dspark" in train("--init", KIT / "dspark", "--method", "dflash")[2]
+    assert "not a language model" in train("--init", TARGET)[2]
+    assert "injection applies to method dspine" in train("--method", "dflash", "--no-injection")[2]
+    assert train("--init", KIT / "dspark", "--learning-rate", 1e-5)[0] == 0
+    assert served(tmp_path / "drafter") == pytest.approx(served(KIT / "dspark"), rel=0.05)
+
+
+def test_a_hybrid_target_gets_a_drafter(train, tmp_path):
+    save_hybrid(tmp_path / "hybrid")
+    assert train("--target", tmp_path / "hybrid", "--max-tokens", 40, tokens=400)[0] == 0
+    with open_kit(tmp_path / "hybrid", tmp_path / "drafter", speculation="chain") as llm:
+        assert llm.generate(PROMPTS[0], SamplingParams(max_tokens=4)).speculation.drafted[0] == 11
 
 
 def test_a_finished_run_is_never_written_again(train, tmp_path):

@@ -8,14 +8,16 @@ import torch
 import torch.nn.functional as F
 
 from dspine_runtime.checkpoints.dspine import BRIDGE
-from dspine_runtime.models.layers import Rotary
+from dspine_runtime.checkpoints.pair import Checkpoints
+from dspine_runtime.models.attention import Rotary
 from dspine_trt.train import batches as batching
 from dspine_trt.train.held_out import replay
 from dspine_trt.train.objective import Emphasis, Teacher, logit_spread, loss
 from dspine_trt.train.schedule import stage_at
 from dspine_trt.train.student import Student
 from dspine_trt.train.weights import Weights, whiten
-from tests.support.kit import ACCEPTED, ANSWERS, EXPECTED, PROMPTS
+from tests.support.families import PlainDrafter, make_variant
+from tests.support.kit import ACCEPTED, ANSWERS, EXPECTED, PROMPTS, TARGET
 
 CPU = torch.device("cpu")
 NEVER, ALWAYS = torch.tensor(0.0), torch.tensor(1.0)
@@ -34,7 +36,7 @@ def adopted(pair):
 
 def student_of(weights, target, injects=True, config=None):
     config = config or weights.config
-    rotary = Rotary(config.decoder.rope, CPU)
+    rotary = Rotary(config.decoder, CPU)
     return Student(config, weights.reader(torch.float32), target.embedding.clone(), rotary, injects)
 
 
@@ -57,6 +59,23 @@ def test_a_training_block_gives_the_authors_tensors(pair, target, batches):
             refined = (drafts.refined[block] @ head.T).gather(1, candidates)
             assert len(steps) > 16
             torch.testing.assert_close(refined[steps], transitions[steps, lanes], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["dflash", "dflash sliding", "dspark", "dspark rnn"])
+def test_a_training_block_of_another_method_follows_the_spec(tmp_path, target, batches, name):
+    folder = make_variant(name, tmp_path / "draft")
+    pair, plain = Checkpoints.open(TARGET, folder), PlainDrafter(folder)
+    batch = batches(1, 1).get(3, pair.draft.config.depth + 1, CPU)
+    weights = adopted(pair)
+    drafts, tokens = student_of(weights, target).draft(batch, NEVER), batch.tokens[0, 0].tolist()
+    logits = drafts.first[0] @ target.head_matrix.clone().T + (0 if drafts.correction is None else drafts.correction[0])
+    taps, state = batch.states[0, : int(batch.anchors), :2].flatten(1), torch.zeros(16).double()
+    for step, h in enumerate(plain.hidden(taps, tokens[0])):
+        right, confidence, state = plain.step(h, tokens[step], state)
+        torch.testing.assert_close(logits[step], right.float(), atol=1e-3, rtol=0)
+        assert confidence is None or drafts.confidence[0, step].item() == pytest.approx(confidence.item(), abs=1e-3)
+    loss(student_of(weights, target), teacher_of(target), batch, Emphasis(NEVER, ALWAYS, NEVER)).backward()
+    assert all(tensor.grad.any() for tensor in weights.trained.values())
 
 
 @pytest.mark.parametrize("window", [0, 5])
