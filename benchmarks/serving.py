@@ -43,7 +43,7 @@ FIELDS = {
 def served(*flags: str, ready: str) -> Iterator[str]:
     with contextlib.ExitStack() as stack:
         ports = [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(3)]
-    others = [f"--grpc-port={ports[1]}", f"--metrics-port={ports[2]}"] if flags else []
+    others = [f"--grpc-port={ports[1]}", f"--metrics-port={ports[2]}"] if "--triton" in flags else []
     with subprocess.Popen(
         [sys.executable, "-m", "dspine_trt", "serve", f"--port={ports[0]}", *flags, *others]
     ) as server:

@@ -4,13 +4,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from dspine_runtime.errors import GenerationError
-from dspine_runtime.params import GuidedDecodingParams, SamplingParams
+from dspine_runtime.params import GuidedDecodingParams, PrefixVerification, SamplingParams
 
 if TYPE_CHECKING:
     from .llm import LLM
     from .outputs import CompletionOutput, RequestOutput
 
-__all__ = ["LLM", "CompletionOutput", "GenerationError", "GuidedDecodingParams", "RequestOutput", "SamplingParams"]
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "GenerationError",
+    "GuidedDecodingParams",
+    "PrefixVerification",
+    "RequestOutput",
+    "SamplingParams",
+]
 _LAZY = {"LLM": ".llm", "CompletionOutput": ".outputs", "RequestOutput": ".outputs"}
 
 

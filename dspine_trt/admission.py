@@ -1,5 +1,6 @@
 """Checking a prompt and its parameters against the model, so that nothing bad ever reaches a round."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,8 @@ import torch
 from dspine_runtime.checkpoints.target import TargetCheckpoint
 from dspine_runtime.errors import check_integer
 from dspine_runtime.limits import Limits
-from dspine_runtime.params import SamplingParams
+from dspine_runtime.params import PrefixVerification, SamplingParams
+from dspine_runtime.prefixes.rubric import Rubric
 from dspine_runtime.request import Request
 from dspine_runtime.text.grammar import GrammarCompiler
 from dspine_runtime.text.tokenizer import Tokenizer
@@ -20,9 +22,16 @@ def as_list(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray | torch.Tensor) else value
 
 
+def check_tokens(tokens: Sequence[Any], vocabulary: int) -> list[int]:
+    if {*map(type, tokens)} == {int} and min(tokens) >= 0 and max(tokens) < vocabulary:  # Twenty times as fast.
+        return [*tokens]
+    return [check_integer("each token of the prompt", token, 0, vocabulary - 1) for token in tokens]
+
+
 class Admission:
-    def __init__(self, target: TargetCheckpoint, tokenizer: Tokenizer, limits: Limits) -> None:
-        self._tokenizer, self._limits = tokenizer, limits
+    def __init__(self, target: TargetCheckpoint, tokenizer: Tokenizer, limits: Limits, *, judges: bool) -> None:
+        """`judges`: the engine can verify prefixes."""
+        self._tokenizer, self._limits, self._judges = tokenizer, limits, judges
         self._end_tokens, self._vocabulary = target.end_tokens, target.config.decoder.vocabulary
         self.grammars = GrammarCompiler(tokenizer, self._vocabulary, self._end_tokens)
 
@@ -40,8 +49,16 @@ class Admission:
         if len(ids) + (params.min_tokens or 0) > capacity:
             raise ValueError(f"min_tokens is {params.min_tokens}, but the prompt leaves room for {capacity - len(ids)}")
         grammar = self.grammars.compile(params.guided_decoding, ids) if params.guided_decoding else None
+        rubric = self._rubric(params.prefix_verification) if params.prefix_verification else None
         sample = partial(Request, ids, params, end_tokens=self._end_tokens, capacity=capacity, decode=decode)
-        return [sample(index=index, grammar=grammar and grammar.copy()) for index in range(params.n)]
+        return [sample(index=index, grammar=grammar and grammar.copy(), rubric=rubric) for index in range(params.n)]
+
+    def _rubric(self, rule: PrefixVerification) -> Rubric:
+        if not self._judges:
+            raise ValueError("prefix_verification needs a language model as draft, and a speculation other than off")
+        if self._limits.recurrent:
+            raise ValueError("prefix_verification needs a target with no recurrent layers")
+        return Rubric.write(self._tokenizer, rule.question)
 
     def _token_ids(self, prompt: Any) -> list[int]:
         capacity = self._limits.capacity
@@ -53,4 +70,4 @@ class Admission:
         if len(tokens) >= capacity:
             limit = "max_seq_len" if capacity == self._limits.max_seq_len else "kv_cache_tokens"
             raise ValueError(f"the prompt has {len(tokens)} tokens, which leaves no room within {limit} ({capacity})")
-        return [check_integer("each token of the prompt", token, 0, self._vocabulary - 1) for token in tokens]
+        return check_tokens(tokens, self._vocabulary)

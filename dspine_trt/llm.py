@@ -14,6 +14,7 @@ from dspine_runtime.errors import GenerationError
 from dspine_runtime.loading import Setup, load_engine
 from dspine_runtime.options import settle
 from dspine_runtime.params import SamplingParams
+from dspine_runtime.prefixes.engine import PrefixEngine
 from dspine_runtime.request import FinishReason, Request
 from dspine_runtime.text.template import Message
 from dspine_runtime.text.tokenizer import Tokenizer
@@ -53,8 +54,10 @@ class LLM:
         draft_precision: str = "auto",
         copy_drafts: bool | None = None,
         calibrate: bool | None = None,
+        remote_draft: str | None = None,
+        remote_draft_mode: str = "auto",
     ) -> None:
-        checkpoints = Checkpoints.open(*with_defaults(model, draft))
+        checkpoints = Checkpoints.open(*with_defaults(model, draft, remote_draft))
         tokenizer = Tokenizer(checkpoints.target.files.folder)
         options = settle(
             checkpoints,
@@ -72,6 +75,8 @@ class LLM:
             draft_precision=draft_precision,
             copy_drafts=copy_drafts,
             calibrate=calibrate,
+            remote_draft=remote_draft,
+            remote_draft_mode=remote_draft_mode,
         )
         self._start(checkpoints.target, tokenizer, *load_engine(checkpoints, options))
 
@@ -84,7 +89,8 @@ class LLM:
 
     def _start(self, target: TargetCheckpoint, tokenizer: Tokenizer, engine: Engine, setup: Setup) -> None:
         self.tokenizer, self.setup, self.limits, self._worker = tokenizer, setup, engine.limits, Worker(engine)
-        self._admission, self._generation = Admission(target, tokenizer, engine.limits), target.generation
+        self._admission = Admission(target, tokenizer, engine.limits, judges=isinstance(engine, PrefixEngine))
+        self._generation = target.generation
         self.grammars, self.end_tokens = self._admission.grammars, target.end_tokens
         self._finalizer = weakref.finalize(self, self._worker.close)
 

@@ -20,6 +20,7 @@ class CompletionOutput:
         self.index, self.finish_reason = request.index, self.progress.finish_reason
         self.stop_reason = request.stop_reason if self.finish_reason else None
         self.cached_tokens = request.cached_tokens or 0
+        self.prefix_verification = request.judgement
         self.error = request.error if self.finish_reason else None
 
     @cached_property

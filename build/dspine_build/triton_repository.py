@@ -22,7 +22,7 @@ def _tensors(*groups: tuple[str, str, str]) -> dict[str, tuple[str, str]]:
 
 INPUTS = _tensors(
     ("STRING", "1", "text_input messages chat_template_kwargs cache_salt"),
-    ("STRING", "1", "guided_decoding_guide_type guided_decoding_guide"),
+    ("STRING", "1", "guided_decoding_guide_type guided_decoding_guide prefix_verification"),
     ("STRING", "-1", "stop_words bad_words"),
     ("INT32", "1", "max_tokens min_tokens min_length top_k end_id pad_id beam_width"),
     ("INT32", "1", "num_return_sequences num_draft_tokens"),
@@ -38,6 +38,7 @@ OUTPUTS = _tensors(
     ("INT32", "-1, -1", "output_ids"),
     ("INT32", "1", "batch_index sequence_index num_input_tokens num_output_tokens num_cached_tokens"),
     ("INT32", "1", "total_draft_tokens total_accepted_draft_tokens"),
+    ("INT32", "-1", "num_kept_tokens"),
     ("INT64", "1", "arrival_time_ns first_token_time_ns last_token_time_ns"),
     ("FP32", "1", "acceptance_rate"),
     ("FP32", "-1", "cum_log_probs"),

@@ -39,20 +39,20 @@ def as_text(report: Report) -> str:
         ]
         lines += [
             "",
-            *_table(["concurrency {}, context {}".format(*point), *(_COLUMNS[key][0] for key in keys)], cells),
+            *table(["concurrency {}, context {}".format(*point), *(_COLUMNS[key][0] for key in keys)], cells),
         ]
         if staged := [row for row in own if row["stages"]]:
             cells = [[row["name"], *map(_milliseconds, row["stages"].values())] for row in staged]
-            lines += ["", *_table(["ms by stage", *staged[0]["stages"]], cells)]
+            lines += ["", *table(["ms by stage", *staged[0]["stages"]], cells)]
         if accepting := [row for row in own if row["acceptance_by_position"]]:
             cells = [
                 [row["name"], *(f"{share:.0%}" for share in row["acceptance_by_position"][:12])] for row in accepting
             ]
-            lines += ["", *_table(["accepted by position", *map(str, range(1, max(map(len, cells))))], cells)]
+            lines += ["", *table(["accepted by position", *map(str, range(1, max(map(len, cells))))], cells)]
     return "\n".join(lines) + "\n"
 
 
-def _table(header: list[str], rows: list[list[str]]) -> list[str]:
+def table(header: list[str], rows: list[list[str]]) -> list[str]:
     rows = [row + [""] * (len(header) - len(row)) for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*rows)]
     return [

@@ -1,13 +1,15 @@
 """The command lines. An option has the name of the Python argument that it sets, and is validated there."""
 
 import argparse
+import contextlib
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from dspine_runtime.limits import CPU_NUM_TOKENS, DEFAULT_BATCH_SIZE, DEFAULT_NUM_TOKENS
+from dspine_runtime.params import PrefixVerification
 
 from ..defaults import TARGET
-from ..serve.options import ServiceOptions
+from ..serve.options import LendingOptions, ServiceOptions
 from ..shapes import SHAPES
 
 Options = dict[str, tuple[Callable[[str], Any], str]]
@@ -40,8 +42,14 @@ ENGINE: Options = {
     **LIMITS,
     "kv_cache_tokens": (int, "tokens that the cache holds (default: what fits)"),
     "prefix_cache_tokens": (int, "tokens kept for later prompts that begin alike; 0 is off (default: what fits)"),
+    "remote_draft": (str, "HOST:PORT or the URL of a server that lends its model; DSPINE_DRAFT_KEY holds its API key"),
+    "remote_draft_mode": (
+        str,
+        "ordinary waits for drafts, and parallel has them written during a round (default: auto)",
+    ),
 }
-_SET_BY_BENCH = "speculation", "max_batch_size", "max_seq_len", "prefix_cache_tokens"
+_REMOTE = "remote_draft", "remote_draft_mode"
+_SET_BY_BENCH = *_REMOTE, "speculation", "max_batch_size", "max_seq_len", "prefix_cache_tokens"
 BENCH_ENGINE = {name: ENGINE[name] for name in ENGINE if name not in _SET_BY_BENCH}
 SAMPLER: Options = {
     "temperature": (float, "0 is greedy"),
@@ -79,6 +87,10 @@ SERVICE: Options = {
 OPENAI: Options = {
     "api_key": (str, "require this bearer token; DSPINE_API_KEY sets it without showing it to other users"),
     "served_model_name": (str, "(default: the hub id, or the folder's name)"),
+}
+LENDING: Options = {
+    "lend_priority": (int, f"steps that drafts have to themselves at a time (default: {LendingOptions.lend_priority})"),
+    "lend_context": (int, "read only this many tokens of a request, from its start and its end (default: what fits)"),
 }
 TRITON: Options = {
     "grpc_port": (int, "(default: the port after --port)"),
@@ -122,7 +134,7 @@ def given(arguments: argparse.Namespace, *groups: Options) -> dict[str, Any]:
 
 
 def without_drafting(options: dict[str, Any]) -> dict[str, Any]:
-    drafting = "backend", "max_draft_tokens", "draft_precision", "copy_drafts", "calibrate"
+    drafting = *_REMOTE, "backend", "max_draft_tokens", "draft_precision", "copy_drafts", "calibrate"
     return {name: value for name, value in options.items() if name not in drafting} | {"speculation": "off"}
 
 
@@ -133,7 +145,13 @@ def single_user(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def sampling_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return given(arguments, SAMPLING) | {"stop": arguments.stop, "ignore_eos": arguments.ignore_eos}
+    scores = arguments.prefix_verification
+    rule = PrefixVerification(full=scores[0], prefix=scores[1]) if scores else None
+    return given(arguments, SAMPLING) | {
+        "stop": arguments.stop,
+        "ignore_eos": arguments.ignore_eos,
+        "prefix_verification": rule,
+    }
 
 
 def opening_messages(arguments: argparse.Namespace) -> list[dict[str, str]]:
@@ -162,6 +180,13 @@ def dspine_parser() -> argparse.ArgumentParser:
         sampling = _add(talker, "sampling", SAMPLING)
         sampling.add_argument("--stop", action="append", metavar="TEXT", help="end at this text; may be repeated")
         sampling.add_argument("--ignore-eos", action="store_true", help="go on past the model's end token")
+        sampling.add_argument(
+            "--prefix-verification",
+            nargs=2,
+            type=float,
+            metavar=("FULL", "PREFIX"),
+            help="keep what the target scores this highly of a small --draft model's answer, which changes the output",
+        )
 
     verify = command("verify", "check a bundle's files, its engines, its output and its acceptance length")
     verify.add_argument("bundle", nargs="?", help="a folder that dspine-build wrote; or give --model and --draft")
@@ -179,6 +204,12 @@ def dspine_parser() -> argparse.ArgumentParser:
     bench.add_argument("--concurrency", type=_numbers, default=[1], metavar="N,N", help="requests at once (default: 1)")
     bench.add_argument("--context", type=_numbers, metavar="N,N", help="pad the prompts to about these lengths")
     bench.add_argument("--thinking", action=argparse.BooleanOptionalAction, default=False, help="(default: off)")
+    bench.add_argument(
+        "--prefix-thresholds",
+        type=_scores,
+        metavar="X,X",
+        help="instead, weigh prefix verification's speed and agreement",
+    )
     bench.add_argument("--output", metavar="DIR", help="write bench.txt, bench.json and bench.png here")
     _add(bench, "model", MODEL | BENCH_ENGINE)
     _add(bench, "sampling", SAMPLER)
@@ -191,6 +222,7 @@ def dspine_parser() -> argparse.ArgumentParser:
     serve.add_argument("--drain-seconds", type=int, default=30, metavar="N", help="allowed after SIGTERM (default: 30)")
     for title, options in {"model": MODEL | ENGINE, "requests": SERVICE, "OpenAI": OPENAI, "Triton": TRITON}.items():
         _add(serve, title, options)
+    _add(serve, "lending", LENDING).add_argument("--lend", action="store_true", help="also draft for other servers")
 
     train = command("train", "make a drafter for a model; run it again to resume")
     train.add_argument("--target", default=TARGET, help=f"the model's folder or hub id (default: {TARGET})")
@@ -240,3 +272,10 @@ def _numbers(text: str) -> list[int]:
     if not (words := _words(text)) or not all(word.isdecimal() and int(word) for word in words):
         raise argparse.ArgumentTypeError(f"expected positive integers, such as 1,8,32, not {text!r}")
     return [int(word) for word in words]
+
+
+def _scores(text: str) -> list[float]:
+    with contextlib.suppress(ValueError):
+        if scores := [float(word) for word in _words(text)]:
+            return scores
+    raise argparse.ArgumentTypeError(f"expected numbers, such as 0.5,0.9, not {text!r}")

@@ -1,6 +1,7 @@
 """`dspine bench`."""
 
 import importlib.util
+import json
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -11,13 +12,14 @@ from rich.progress import Progress
 from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_runtime.device import choose_device
 from dspine_runtime.errors import GenerationError, check_choice, check_integer
-from dspine_runtime.params import SamplingParams
+from dspine_runtime.params import PrefixVerification, SamplingParams
 from dspine_runtime.text.tokenizer import Tokenizer
 
-from ..bench import presentation, synthetic, workload
+from ..bench import prefixes, presentation, synthetic, workload
 from ..bench.benchmark import Benchmark
 from ..bench.peers import PEERS
 from ..defaults import with_defaults
+from ..llm import LLM
 from ..prompts import choose_prompts
 from .arguments import BENCH_ENGINE, SAMPLER, given
 
@@ -29,6 +31,8 @@ def run(arguments: Namespace) -> None:
     output = Path(arguments.output).expanduser() if arguments.output else None
     if output:
         output.mkdir(parents=True, exist_ok=True)
+    if arguments.prefix_thresholds:
+        return _weigh_prefixes(arguments, benchmark, output)
     batches = sum(len(workload.waves(prompts, concurrency)) for concurrency, prompts in benchmark.points)
     console = Console(stderr=True)
     with Progress(console=console, transient=True, auto_refresh=False, disable=not console.is_terminal) as progress:
@@ -46,6 +50,23 @@ def run(arguments: Namespace) -> None:
             presentation.write_plot(report, output / "bench.png")
     if any(result.wrong for result in report.results):
         raise GenerationError("speculation changed the output by more than rounding can")
+
+
+def _weigh_prefixes(arguments: Namespace, benchmark: Benchmark, output: Path | None) -> None:
+    if unused := [name for name in ("shapes", "modes", "peers") if getattr(arguments, name)]:
+        raise ValueError(f"--prefix-thresholds takes no --{unused[0]}")
+    for threshold in arguments.prefix_thresholds:
+        PrefixVerification(full=threshold)
+    texts, points = [], []
+    with LLM(arguments.model, arguments.draft, max_batch_size=max(arguments.concurrency), **benchmark.options) as llm:
+        for concurrency, prompts in benchmark.points:
+            trades = prefixes.measure(llm, prompts, benchmark.params, arguments.prefix_thresholds, concurrency)
+            texts.append(f"{len(prompts)} prompts, concurrency {concurrency}\n{prefixes.as_text(trades)}")
+            points += [{"concurrency": concurrency, **trade._asdict()} for trade in trades]
+            print(texts[-1], flush=True)
+    if output:
+        (output / "bench.txt").write_text("\n".join(texts), encoding="utf-8")
+        (output / "bench.json").write_text(json.dumps({"results": points}, indent=2) + "\n")
 
 
 def _plan(arguments: Namespace) -> Benchmark:
@@ -77,7 +98,7 @@ def _plan(arguments: Namespace) -> Benchmark:
 
 
 def _peers(arguments: Namespace, checkpoints: Checkpoints) -> list[str]:
-    if arguments.peers == ["none"]:
+    if arguments.peers == ["none"] or arguments.prefix_thresholds:
         return []
     if arguments.peers:
         if not importlib.util.find_spec("transformers"):

@@ -66,6 +66,8 @@ def _summary(llm: LLM, output: CompletionOutput) -> str:
         parts.append(f"no drafts in {speculation.plain_rounds} of {len(speculation.rounds)} rounds")
     if speculation.failed_rounds:
         parts.append(f"the drafter gave NaN in {speculation.failed_rounds} rounds")
+    if judged := output.prefix_verification:
+        parts.append(f"the first {judged.kept} tokens are the small model's own")
     if output.finish_reason == "length":
         parts.append("cut off at the length limit")
     return f"[{', '.join(parts)}]"
@@ -78,6 +80,7 @@ def _as_json(llm: LLM, result: RequestOutput, arguments: Namespace) -> dict[str,
         {
             **{name: getattr(output, name) for name in ("index", "text", "token_ids", "finish_reason", "stop_reason")},
             "logprobs": output.logprobs and [entry._asdict() for entry in output.logprobs],
+            "prefix_verification": output.prefix_verification and output.prefix_verification._asdict(),
             "time_to_first_token": output.timing.time_to_first_token,
             "tokens_per_second": output.timing.tokens_per_second,
         }

@@ -12,12 +12,13 @@ from dspine_build.triton_repository import NAME, write_model
 from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_runtime.errors import check_integer
 from dspine_runtime.options import settle
+from dspine_runtime.remote.link import is_loopback
 
 from ..defaults import public_name, with_defaults
 from ..llm import LLM
-from ..serve.options import ServiceOptions
+from ..serve.options import LendingOptions, ServiceOptions
 from ..serve.triton.launcher import launch
-from .arguments import ENGINE, MODEL, OPENAI, SERVICE, TRITON, given
+from .arguments import ENGINE, LENDING, MODEL, OPENAI, SERVICE, TRITON, given
 
 
 def run(arguments: Namespace) -> None:
@@ -30,19 +31,41 @@ def run(arguments: Namespace) -> None:
         raise ValueError("api_key is empty")
     if arguments.triton and api_key:
         raise ValueError("DSPINE_API_KEY is set, but Triton would not check it; unset it")
+    lending = _lending(arguments, api_key)
     if arguments.triton:
         return _triton(arguments, engine)
     from ..serve.openai.server import serve
 
     model = arguments.served_model_name or public_name(str(with_defaults(arguments.model, None)[0]))
     address = arguments.host, arguments.port
-    serve(partial(LLM, **engine), options, *address, model=model, api_key=api_key, drain=arguments.drain_seconds)
+    serve(
+        partial(LLM, **engine),
+        options,
+        *address,
+        model=model,
+        api_key=api_key,
+        drain=arguments.drain_seconds,
+        lending=lending,
+    )
+
+
+def _lending(arguments: Namespace, api_key: str | None) -> LendingOptions | None:
+    options = given(arguments, LENDING)
+    if not arguments.lend:
+        if options:
+            raise ValueError(f"{next(iter(options))} needs --lend")
+        return None
+    if arguments.triton:
+        raise ValueError("lend cannot be used with --triton")
+    if not (api_key or is_loopback(arguments.host)):
+        raise ValueError(f"lend on {arguments.host}, which is beyond loopback, needs an API key")
+    return LendingOptions(**options)
 
 
 def _triton(arguments: Namespace, engine: dict[str, Any]) -> None:
     """The options are checked here first, where an error is one line."""
     models = {name: engine.pop(name) for name in MODEL if name in engine}
-    checkpoints = Checkpoints.open(*with_defaults(models.get("model"), models.get("draft")))
+    checkpoints = Checkpoints.open(*with_defaults(models.get("model"), models.get("draft"), engine.get("remote_draft")))
     batch = settle(checkpoints, **engine).sizes["max_batch_size"]
     models = {name: path.resolve() if (path := Path(x).expanduser()).exists() else x for name, x in models.items()}
     ports = {"http": arguments.port, "grpc": arguments.grpc_port, "metrics": arguments.metrics_port}

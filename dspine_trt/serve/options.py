@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from dspine_runtime.errors import check_integer, check_number
 
 MAX_SECONDS = 10**7
+MAX_PRIORITY = 16
 
 
 @dataclass(frozen=True)
@@ -23,3 +24,12 @@ class ServiceOptions:
         for name in ("timeout", "stall_seconds"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), 0.001, MAX_SECONDS)
+
+
+@dataclass(frozen=True)
+class LendingOptions:
+    lend_priority: int = 4  # Steps that drafts may have to themselves, before one that the server's own users share.
+    lend_context: int | None = None  # The most tokens of a remote request that are read.
+
+    def __post_init__(self) -> None:
+        check_integer("lend_priority", self.lend_priority, 0, MAX_PRIORITY)

@@ -16,7 +16,7 @@ from .scheduler import Scheduler, Seat
 from .shapes import RoundShapes, batch_buckets
 
 
-class _Pass(NamedTuple):
+class Pass(NamedTuple):
     seats: Sequence[Seat]
     most_tokens: Sequence[int]  # For each seat.
     receipt: Receipt
@@ -42,7 +42,7 @@ class Engine:
             self._planner = Planner(shapes, costs(self.runner), execution.padded) if costs else None
         self._buckets = batch_buckets(self.limits.max_batch_size) if execution.padded else None
         self._trailing, self._clock = execution.trailing, clock
-        self._in_flight: deque[_Pass] = deque()
+        self._in_flight: deque[Pass] = deque()
 
     @property
     def busy(self) -> bool:
@@ -74,22 +74,26 @@ class Engine:
                 self._planner.note_arrival()
         self.runner.map_pages(scheduler.seats)
 
-        if decoding:
+        turn = scheduler.take_turn()
+        if decoding := [seat for seat in decoding if seat in turn]:
             plan = self._plan(decoding)
-            self._launch(_Pass(decoding, [plan.shape.nodes] * len(decoding), self.runner.round(decoding, plan), True))
-        if chunks := scheduler.take_chunks():
+            self._launch(Pass(decoding, [plan.shape.nodes] * len(decoding), self.runner.round(decoding, plan), True))
+        if chunks := scheduler.take_chunks(turn):
             seats, first_tokens = [chunk.seat for chunk in chunks], [int(chunk.is_last) for chunk in chunks]
-            self._launch(_Pass(seats, first_tokens, self.runner.prefill(chunks), is_round=False))
+            self._launch(Pass(seats, first_tokens, self.runner.prefill(chunks), is_round=False))
         self._record(earlier)
 
     def _plan(self, seats: Sequence[Seat]) -> Plan:
         requests = [seat.request for seat in seats]
-        size = next(size for size in self._buckets if size >= len(seats)) if self._buckets else len(seats)
+        size = self._padded_size(len(seats))
         drafters = sum(request.params.speculation for request in requests)
         load = Load(len(seats), drafters, size, sum(request.length for request in requests) / len(seats))
         return self._planner.plan(load) if self._planner else whole_trees(self.runner.shapes, load, bool(self._buckets))
 
-    def _launch(self, launched: _Pass) -> None:
+    def _padded_size(self, requests: int) -> int:
+        return next(size for size in self._buckets if size >= requests) if self._buckets else requests
+
+    def _launch(self, launched: Pass) -> None:
         for seat, tokens in zip(launched.seats, launched.most_tokens):
             seat.in_flight += 1
             seat.unconfirmed += tokens

@@ -29,9 +29,13 @@ from .models.families import make_tables
 from .models.linear import Linear, as_matrix, pack_weights
 from .models.target import Target
 from .options import Options
+from .prefixes.engine import PrefixEngine
 from .rehearsal import time_rounds
+from .remote.engine import RemoteEngine
+from .remote.link import Link
 from .runner import Runner
 from .shapes import RoundShapes
+from .text.tokenizer import Tokenizer
 from .tuning import tune_products
 
 Fit = Callable[..., Limits]
@@ -66,7 +70,7 @@ def load_engine(
 ) -> tuple[Engine, Setup]:
     """Engines may share a `target`."""
     drafting = options.drafting
-    draft = None if drafting.speculation == "off" else checkpoints.draft
+    draft = None if drafting.speculation == "off" or options.remote else checkpoints.draft
     if draft:
         draft.check_weights()
     target = target or load_target(checkpoints, options)
@@ -75,6 +79,11 @@ def load_engine(
     fit = partial(fit_cache, options.sizes, rows=shapes.budgets(options.sizes["max_batch_size"])[-1])
 
     with make_current(options.device):
+        if options.remote:
+            (url, mode), limits = options.remote, fit([target.config], _weights(target))
+            link = Link(url, Tokenizer(checkpoints.target.files.folder).identity, target.config.vocabulary)
+            engine = RemoteEngine(target, limits, drafting.max_draft_tokens, link, mode)
+            return engine, replace(setup, backend="remote", backend_reason=f"drafts come from {url}")
         if draft is None:
             return Engine(Decoder(target, None, fit([target.config], _weights(target))), shapes), setup
         if isinstance(draft, LanguageCheckpoint):
@@ -82,7 +91,12 @@ def load_engine(
         else:
             decoder, found = _with_block_drafter(draft, checkpoints.bundle, target, options, grower, fit)
         costs = partial(_costs, (target.config, draft.config, options.dtype, found["backend"], drafting))
-        return Engine(decoder, shapes, costs=costs if shapes.adaptive else None), replace(setup, **found)
+        kind = (
+            partial(PrefixEngine, small=decoder.drafter.model)
+            if isinstance(decoder.drafter, LanguageDrafter)
+            else Engine
+        )
+        return kind(decoder, shapes, costs=costs if shapes.adaptive else None), replace(setup, **found)
 
 
 def _with_block_drafter(

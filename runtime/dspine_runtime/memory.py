@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dspine_plugins.acceptance import MAX_NODES
+
 from .checkpoints.decoder import DecoderConfig
 from .limits import PAGE_SIZE, Limits, full_cache_tokens
 from .snapshots import SPACING
@@ -57,7 +59,7 @@ def fit_cache(
         room = min(SNAPSHOT_SHARE * spare, prefix_bytes) // state_bytes
         extras |= {"recurrent": True, "snapshots": int(max(min(room, kept // (SPACING * PAGE_SIZE)), 0))}
         spare -= extras["snapshots"] * state_bytes
-    window_pages = (sizes["max_batch_size"] + 1) * pages_a_slot(window, PAGE_SIZE)
+    window_pages = (sizes["max_batch_size"] + 1) * pages_a_slot(window, PAGE_SIZE, MAX_NODES)
     if window and window_pages * PAGE_SIZE < min(wanted, most or wanted, asked or spare // sum(token_bytes)):
         extras |= {"window": window, "window_pages": window_pages}
         spare, most = spare - window_pages * PAGE_SIZE * token_bytes.pop(), None

@@ -1,5 +1,6 @@
 """The caller's options, checked, with each `auto` and default settled."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,9 +17,12 @@ from .device import choose_device, choose_dtype
 from .errors import check_choice, check_integer
 from .growth import Drafting
 from .limits import CPU_NUM_TOKENS, check_limits, default_limits
+from .remote.link import MAX_COUNT, check_address
+from .remote.pacing import MODES
 
 SPECULATION = ("auto", "off", "chain", "tree")
 _DEFAULT_DRAFTS = {("tree", "cuda"): 63, ("auto", "cuda"): 63, ("tree", "cpu"): 15, ("auto", "cpu"): 31}
+_REMOTE_DRAFTS = 4
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class Options:
     backend: str
     drafting: Drafting
     sizes: dict[str, int]  # Fields of `Limits`. Without kv_cache_tokens, the cache is as large as fits.
+    remote: tuple[str, str] | None = None  # The lender's URL, and the mode.
 
 
 def settle(
@@ -43,6 +48,8 @@ def settle(
     draft_precision: str = "auto",
     copy_drafts: bool | None = None,
     calibrate: bool | None = None,
+    remote_draft: str | None = None,
+    remote_draft_mode: str = "auto",
     **limits: int | None,
 ) -> Options:
     """A bundle's options are the defaults, and its limits are also the ceilings."""
@@ -63,6 +70,15 @@ def settle(
 
     drafting = Drafting()
     asked = {"max_draft_tokens": max_draft_tokens, "copy_drafts": copy_drafts, "calibrate": calibrate}
+    if remote_draft is not None:
+        local = {"draft": checkpoints.draft and not bundle, "copy_drafts": copy_drafts, "calibrate": calibrate}
+        local |= {"draft_precision": draft_precision != "auto", "backend": backend != "auto"}
+        remote = check_address(remote_draft), check_choice("remote_draft_mode", remote_draft_mode, MODES)
+        return Options(
+            device, dtype, quantization, backend, _remote_chains(speculation, max_draft_tokens, local), sizes, remote
+        )
+    if remote_draft_mode != "auto":
+        raise ValueError("remote_draft_mode needs remote_draft")
     if check_choice("speculation", speculation, SPECULATION) != "off" and checkpoints.draft:
         config = checkpoints.draft.config
         if bundle and draft_precision == "auto":
@@ -85,6 +101,14 @@ def settle(
 def check_quantization(name: str) -> Narrow:
     check_choice("quantization", name, ("fp8",))
     return "fp8"
+
+
+def _remote_chains(speculation: str, max_draft_tokens: int | None, local: Mapping[str, object]) -> Drafting:
+    if unused := [name for name, given in local.items() if given]:
+        raise ValueError(f"{unused[0]} cannot be used with remote_draft, since no drafter runs here")
+    check_choice("speculation with remote_draft", speculation, ("auto", "chain"))
+    drafts = _REMOTE_DRAFTS if max_draft_tokens is None else max_draft_tokens
+    return Drafting("chain", check_integer("max_draft_tokens with remote_draft", drafts, 1, MAX_COUNT - 1))
 
 
 def _trees(

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from .errors import check_integer, check_number
@@ -12,6 +12,7 @@ MAX_LOGPROBS = 20
 MAX_STOPS, MAX_STOP_LENGTH = 64, 256
 MAX_SALT_LENGTH = 1024
 MAX_GUIDE_LENGTH, MAX_CHOICE_LENGTH = 1_000_000, 4096
+MIN_SPACING, MAX_QUESTION_LENGTH = 8, 512
 GREEDY_BELOW = 1e-5
 
 _INTEGERS: dict[str, tuple[float, ...]] = {
@@ -62,6 +63,36 @@ class GuidedDecodingParams:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PrefixVerification:
+    """Keep as much of a small model's answer as the target says is correct. This changes the output."""
+
+    full: float = 0.998  # The score that keeps the whole answer.
+    prefix: float = 0.97  # The score that each prefix needs otherwise.
+    spacing: int = 40  # Tokens from one prefix to the next.
+    question: str = "Is your answer so far correct? Reply Yes or No."
+
+    def __post_init__(self) -> None:
+        for name in ("full", "prefix"):
+            check_number(f"prefix_verification.{name}", getattr(self, name), 0, 2)
+        check_integer("prefix_verification.spacing", self.spacing, MIN_SPACING)
+        if not (
+            isinstance(self.question, str)
+            and 0 < len(self.question.strip()) <= len(self.question) <= MAX_QUESTION_LENGTH
+        ):
+            raise ValueError(f"prefix_verification.question must be text of 1 to {MAX_QUESTION_LENGTH} characters")
+
+    @classmethod
+    def read(cls, value: Any) -> "PrefixVerification | None":
+        """From JSON: true, false, or an object with any of the fields."""
+        if isinstance(value, bool | None):
+            return cls() if value else None
+        names = [field.name for field in fields(cls)]
+        if not isinstance(value, dict) or not {*value} <= {*names}:
+            raise ValueError(f"prefix_verification must be true, false, or an object with any of {', '.join(names)}")
+        return cls(**value)
+
+
+@dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """Greedy by default. None means unset. `docs/api.md` describes each field."""
 
@@ -85,6 +116,7 @@ class SamplingParams:
     max_draft_tokens: int | None = None
     guided_decoding: GuidedDecodingParams | None = None
     cache_salt: str | None = None
+    prefix_verification: PrefixVerification | None = None
 
     def __post_init__(self) -> None:
         for name, bounds in _INTEGERS.items():
@@ -106,6 +138,12 @@ class SamplingParams:
             if self.min_tokens or self.ignore_eos:
                 name = "min_tokens" if self.min_tokens else "ignore_eos"
                 raise ValueError(f"{name} cannot be used with guided_decoding, which decides where an answer ends")
+        if (rule := self.prefix_verification) is not None:
+            if not isinstance(rule, PrefixVerification):
+                raise ValueError(f"prefix_verification must be a PrefixVerification, not {rule!r:.60}")
+            if self.guided_decoding or self.logprobs is not None:
+                name = "guided_decoding" if self.guided_decoding else "logprobs"
+                raise ValueError(f"{name} cannot be used with prefix_verification, whose tokens are not the target's")
         if (salt := self.cache_salt) is not None and not (isinstance(salt, str) and 0 < len(salt) <= MAX_SALT_LENGTH):
             raise ValueError(f"cache_salt must be text of 1 to {MAX_SALT_LENGTH} characters")
 

@@ -13,6 +13,7 @@ from .text.stream import TextStream
 if TYPE_CHECKING:
     import numpy as np
 
+    from .prefixes.rubric import Judgement, Rubric
     from .text.grammar import Grammar
 
 FinishReason = Literal["stop", "length", "cancelled", "timeout", "error"]
@@ -75,12 +76,16 @@ class Request:
         capacity: int,
         decode: Callable[[Sequence[int]], str],
         grammar: "Grammar | None" = None,
+        rubric: "Rubric | None" = None,
     ) -> None:
         """`index` tells the samples of one prompt apart. `capacity` is the engine's longest sequence."""
         self.prompt, self.params, self.index = prompt, params, index
         self.stop_tokens = frozenset((*(params.stop_token_ids or ()), *(() if params.ignore_eos else end_tokens)))
         self.max_tokens = min(params.max_tokens or capacity, capacity - len(prompt))
         self.key, self.grammar = noise_key(params.seed, index), grammar
+        self.rubric, self.decode = rubric, decode
+        self.judgement: Judgement | None = None
+        self.priority = 0  # The steps in a row for which it may keep others waiting.
         self.page_keys: list[bytes] = []
         self.cached_tokens: int | None = None  # Of its prompt, that it found in the prefix cache. None while it waits.
 

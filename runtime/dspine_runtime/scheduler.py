@@ -6,6 +6,7 @@ Slot 0 and page 0 are kept for padding.
 
 import heapq
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -59,6 +60,7 @@ class Scheduler:
         self.pages = PagePool(limits.pages, limits.prefix_cache_tokens // limits.page_size)
         self.window = WindowPages(limits) if limits.window else None
         self._snapshots = Snapshots(limits) if limits.recurrent else None
+        self._favoured = 0  # Steps in a row that have passed someone over.
 
     @property
     def busy(self) -> bool:
@@ -95,10 +97,16 @@ class Scheduler:
             self.waiting.popleft()
         return admitted
 
-    def take_chunks(self) -> list[Chunk]:
+    def take_turn(self) -> dict[Seat, None]:
+        """The seats that this step may advance: those with priority, for as many steps, and then all."""
+        urgent = [seat for seat in self.seats if seat.request.priority > self._favoured and not seat.request.finished]
+        self._favoured = self._favoured + 1 if 0 < len(urgent) < len(self.seats) else 0
+        return dict.fromkeys(urgent or self.seats)
+
+    def take_chunks(self, seats: Iterable[Seat]) -> list[Chunk]:
         """The next prefill pass."""
         chunks, budget = [], self.limits.max_num_tokens
-        for seat in self.seats:
+        for seat in seats:
             start, end = seat.prefilled, min(len(seat.known), seat.prefilled + budget, *seat.cuts)
             if start < end and not seat.request.finished:
                 snapshot = None

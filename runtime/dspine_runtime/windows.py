@@ -5,17 +5,15 @@ The pool holds a whole window for every slot, so it is never the reason that a r
 
 from collections.abc import Sequence
 
-from dspine_plugins.acceptance import MAX_NODES
-from dspine_plugins.packing import SPARE_PAGE
-
 from .limits import Limits
 from .pages import PagePool
 
+_NONE = 0  # The spare page.
 _MARGIN = 0.25  # A prompt keeps this much more than its window, for a shorter one that begins alike.
 
 
-def pages_a_slot(window: int, page_size: int) -> int:
-    return int((1 + _MARGIN) * window + 3 * MAX_NODES) // page_size + 3
+def pages_a_slot(window: int, page_size: int, nodes: int) -> int:
+    return int((1 + _MARGIN) * window + 3 * nodes) // page_size + 3
 
 
 class WindowPages:
@@ -34,26 +32,26 @@ class WindowPages:
         """The list of a request that skips the pages with these keys."""
         first = self._first(length)
         self.pool.hold(found := self.pool.find(keys[first:]))
-        return [SPARE_PAGE] * max(min(first, len(keys)), self._first(length - int(_MARGIN * self._window))) + found
+        return [_NONE] * max(min(first, len(keys)), self._first(length - int(_MARGIN * self._window))) + found
 
     def grow(self, pages: list[int], count: int) -> None:
         pages += self.pool.take(count - len(pages))
 
     def publish(self, pages: Sequence[int], keys: Sequence[bytes]) -> None:
         for page, key in zip(pages, keys):
-            if page != SPARE_PAGE:
+            if page != _NONE:
                 self.pool.publish(page, key)
 
     def slide(self, pages: list[int], length: int) -> None:
         """Passes in flight are further on than `length`, so they too have left these pages behind."""
         end = start = self._first(length)
-        while start and pages[start - 1] != SPARE_PAGE:
+        while start and pages[start - 1] != _NONE:
             start -= 1
         self.pool.release(pages[start:end])
-        pages[start:end] = [SPARE_PAGE] * (end - start)
+        pages[start:end] = [_NONE] * (end - start)
 
     def release(self, pages: Sequence[int]) -> None:
-        self.pool.release([page for page in pages if page != SPARE_PAGE])
+        self.pool.release([page for page in pages if page != _NONE])
 
     def _first(self, length: int) -> int:
         return max(length - self._window, 0) // self._page_size

@@ -16,7 +16,19 @@ from dspine_runtime.planner import Plan
 from dspine_runtime.shapes import RoundShape
 from dspine_trt import SamplingParams
 from tests.support.fakes import drain, run, submit
-from tests.support.kit import ANSWERS, END_TOKENS, J_ANSWER, PROMPTS, TARGET, J, edited, ids, kit_engine, open_kit
+from tests.support.kit import (
+    ANSWERS,
+    END_TOKENS,
+    J_ANSWER,
+    PROMPTS,
+    TARGET,
+    J,
+    blurred,
+    edited,
+    ids,
+    kit_engine,
+    open_kit,
+)
 from tests.support.streams import moved, shuffled
 
 
@@ -33,19 +45,8 @@ def always_right(request):
 
 
 @pytest.fixture(scope="module")
-def blurred(tmp_path_factory):
-    """The target with noise in its weights, and with more rows than the tokenizer has pieces."""
-
-    def blur(weights):
-        generator = torch.Generator().manual_seed(0)
-        for name, x in weights.items():
-            weights[name] = x + (0.35 * x.float().std() * torch.randn(x.shape, generator=generator)).to(x.dtype)
-        for name in ("lm_head.weight", "model.embed_tokens.weight"):
-            weights[name] = torch.cat((weights[name], 9 * weights[name][:8]))
-
-    return edited(
-        TARGET, tmp_path_factory.mktemp("small") / "model", lambda config: config.update(vocab_size=280), blur
-    )
+def worse(tmp_path_factory):
+    return blurred(tmp_path_factory.mktemp("small") / "model", 0.35, extra_rows=8)
 
 
 @pytest.mark.parametrize("params", [{}, {"temperature": 1.5, "top_k": 6, "seed": 2}, {"logit_bias": {101: -100}}])
@@ -85,18 +86,18 @@ def test_it_drafts_up_to_the_end_of_the_context(fixed_shapes):
     assert request.tokens == J_ANSWER[: 80 - len(J)] and always_right(request)
 
 
-def test_a_worse_model_changes_no_token_and_its_trees_beat_its_chains(blurred):
+def test_a_worse_model_changes_no_token_and_its_trees_beat_its_chains(worse):
     rounds = {}
     for speculation in ("chain", "tree", "auto"):
-        with open_kit(draft=blurred, speculation=speculation) as llm:
+        with open_kit(draft=worse, speculation=speculation) as llm:
             results = llm.generate(PROMPTS)
         assert [ids(result) for result in results] == ANSWERS
         rounds[speculation] = [count for result in results for count in result.speculation.accepted]
     assert {0, 4} <= set(rounds["chain"]) and len(rounds["tree"]) < len(rounds["chain"])
 
 
-def test_it_can_have_fewer_rows_than_its_target(blurred):
-    with open_kit(blurred, TARGET, speculation="tree") as llm, open_kit(blurred, None) as plain:
+def test_it_can_have_fewer_rows_than_its_target(worse):
+    with open_kit(worse, TARGET, speculation="tree") as llm, open_kit(worse, None) as plain:
         prompt, params = [*J, 279], SamplingParams(max_tokens=30)
         assert ids(llm.generate(prompt, params)) == ids(plain.generate(prompt, params))
 

@@ -60,6 +60,19 @@ def edited(source, folder, config=None, weights=None):
     return folder
 
 
+def blurred(folder, noise, extra_rows):
+    """The target with noise in its weights, and with rows past the tokenizer's end."""
+
+    def blur(weights):
+        generator = torch.Generator().manual_seed(0)
+        for name, x in weights.items():
+            weights[name] = x + (noise * x.float().std() * torch.randn(x.shape, generator=generator)).to(x.dtype)
+        for name in ("lm_head.weight", "model.embed_tokens.weight"):
+            weights[name] = torch.cat((weights[name], 9 * weights[name][:extra_rows]))
+
+    return edited(TARGET, folder, lambda config: config.update(vocab_size=272 + extra_rows), blur)
+
+
 def check_draft(case, round_, candidates, transitions, atol=1e-3):
     """One request's block against the authors' tensors."""
     name = f"dspine.case{case}.round{round_}"

@@ -65,18 +65,20 @@ def command(*arguments, ready, paths=()):
 
 
 @contextlib.contextmanager
-def in_process(llm, api_key=None, **options):
+def in_process(llm, api_key=None, lending=None, **options):
     """The OpenAI server on a thread, with the engine within reach."""
     import openai
     import uvicorn
 
+    from dspine_trt.serve.lending import Lender
     from dspine_trt.serve.openai.app import create_app
     from dspine_trt.serve.openai.prometheus import PrometheusSink
-    from dspine_trt.serve.options import ServiceOptions
+    from dspine_trt.serve.options import LendingOptions, ServiceOptions
     from dspine_trt.serve.service import Service
 
     service = Service(llm, ServiceOptions(**options), sink := PrometheusSink())
-    server = uvicorn.Server(uvicorn.Config(create_app(service, sink, "kit", api_key), log_level="warning"))
+    lender = None if lending is None else Lender(llm, LendingOptions(**lending))
+    server = uvicorn.Server(uvicorn.Config(create_app(service, sink, "kit", api_key, lender), log_level="warning"))
     with contextlib.closing(service), socket.create_server(("127.0.0.1", 0), backlog=256) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         (thread := threading.Thread(target=server.run, args=([listener],), daemon=True)).start()

@@ -14,8 +14,10 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from dspine_runtime.errors import GenerationError
+from dspine_runtime.remote.link import ROUTE
 
 from ...generation import Generation
+from ..lending import Lender
 from ..service import Ask, QueueFull, Service
 from .prometheus import PrometheusSink
 from .requests import Call, read_call
@@ -25,7 +27,9 @@ ALIAS = "dspine"  # Every server answers to this too.
 _CODES = {401: "invalid_api_key", 404: "not_found", 413: "request_too_large", 429: "rate_limit_exceeded"}
 
 
-def create_app(service: Service, sink: PrometheusSink, model: str, api_key: str | None) -> FastAPI:
+def create_app(
+    service: Service, sink: PrometheusSink, model: str, api_key: str | None, lender: Lender | None = None
+) -> FastAPI:
     async def authorise(request: Request) -> None:
         """Without a key, any web page that the operator opens could otherwise use a server on loopback."""
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
@@ -62,6 +66,12 @@ def create_app(service: Service, sink: PrometheusSink, model: str, api_key: str 
     @v1.post("/completions")
     async def completions(request: Request) -> Response:
         return await answer(request, chat=False)
+
+    @v1.post(ROUTE.removeprefix("/v1"))
+    async def drafts(request: Request) -> Response:
+        if not lender:
+            raise HTTPException(404, "this server does not lend its model; start it with --lend")
+        return _json(await lender.answer(_parse(await _read_body(request, service.options.max_body_bytes))))
 
     @v1.get("/models")
     async def models() -> Response:

@@ -62,7 +62,7 @@ class Reply:
             except (ValueError, RecursionError) as error:
                 if "Unterminated string" in str(error):
                     continue
-                call = None
+                call = self._tools and self._tools.read_tagged(self._text[len(CALL_OPEN) : end])
             if self._emit_call(call):
                 self._text, self._after_marker = self._text[end + len(CALL_CLOSE) :], True
             else:

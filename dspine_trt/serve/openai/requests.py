@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dspine_runtime.errors import check_integer
-from dspine_runtime.params import MAX_LOGPROBS, GuidedDecodingParams
+from dspine_runtime.params import MAX_LOGPROBS, GuidedDecodingParams, PrefixVerification
 
 from ..service import Ask, Service
 from .tools import Tools
@@ -82,6 +82,7 @@ def _respelled(fields: dict[str, Any]) -> dict[str, Any]:
     stop = fields.pop("stop", None)
     return {
         "max_tokens": fields.pop("max_completion_tokens", older),
+        "prefix_verification": PrefixVerification.read(fields.pop("prefix_verification", None)),
         "top_k": 0 if top_k == -1 else top_k,
         "stop": None if stop == "" else stop,
         "logit_bias": {int(token) if token.isdecimal() else token: value for token, value in bias.items()} or None,

@@ -85,7 +85,8 @@ class _Choice:
         self._first, entries = False, output.logprobs_diff
         logprobs = None if entries is None else (self._chat_logprobs if self._reply else self._text_logprobs)(entries)
         ids = {"token_ids": output.token_ids_diff} if self._call.token_ids else {}
-        return {**body, "logprobs": logprobs, "finish_reason": reason, **ids}
+        judged = {"prefix_verification": x._asdict()} if reason and (x := output.prefix_verification) else {}
+        return {**body, "logprobs": logprobs, "finish_reason": reason, **ids, **judged}
 
     def _chat_logprobs(self, entries: Sequence[TokenLogprob]) -> Json:
         def describe(token: int, logprob: float) -> Json:

@@ -9,7 +9,8 @@ from collections.abc import Callable
 import uvicorn
 
 from ...llm import LLM
-from ..options import ServiceOptions
+from ..lending import Lender
+from ..options import LendingOptions, ServiceOptions
 from ..service import Service
 from .app import create_app
 from .prometheus import PrometheusSink
@@ -24,6 +25,7 @@ def serve(
     model: str,
     api_key: str | None,
     drain: int,
+    lending: LendingOptions | None = None,
 ) -> None:
     """The port is taken before the model loads, and answers only once it is warm."""
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
@@ -34,7 +36,7 @@ def serve(
         except OSError as error:
             raise OSError(f"cannot listen on {host} port {port}: {error.strerror}") from None
         with contextlib.closing(Service(load(), options, sink := PrometheusSink())) as service:
-            app = create_app(service, sink, model, api_key)
+            app = create_app(service, sink, model, api_key, Lender(service.llm, lending) if lending else None)
             server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=drain))
             signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn raises it again once it has drained.
             listener.listen()

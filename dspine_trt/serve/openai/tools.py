@@ -1,6 +1,7 @@
 """Tools as a request gives them, and the grammar that holds a model to calling them in Qwen's format."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,9 @@ from typing import Any
 from dspine_runtime.text.grammar import json_rule
 
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
+_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
+_PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>(.*)", re.DOTALL)
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # The template writes earlier calls so.
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,19 @@ class Tools:
             case {"type": "function", "function": {"name": name}} if any(x["name"] == name for x in functions):
                 return cls([function for function in functions if function["name"] == name], True, False)
         raise ValueError(f"tool_choice must be none, auto, or with tools required or one of them, not {choice!r:.80}")
+
+    def read_tagged(self, text: str) -> dict[str, Any] | None:
+        """A call as Qwen3.5 and later write it, with a tag for the function and one for each parameter."""
+        if not (call := _FUNCTION.fullmatch(text)):
+            return None
+        schemas = [x.get("parameters") or {} for x in self.functions if x["name"] == call[1]]
+        arguments = {}
+        for piece in call[2].split("</parameter>")[:-1]:
+            if not (parameter := _PARAMETER.fullmatch(piece)):
+                return None
+            name, value = parameter[1], parameter[2].removeprefix("\n").removesuffix("\n")
+            arguments[name] = _typed(value, schemas[0].get("properties") if schemas else None, name)
+        return {"name": call[1], "arguments": arguments} if not call[2].rpartition("</parameter>")[2].strip() else None
 
     def grammar(self, literal: Callable[[str], str], answer: Any) -> str | None:
         """`answer` is the JSON schema of a reply that calls nothing, if it has one. None leaves the model free."""
@@ -58,3 +75,14 @@ def _function(tool: Any, where: str) -> dict[str, Any]:
             if isinstance(function.get("parameters") or {}, dict):
                 return function
     raise ValueError(f"{where} must have type function, and a function with a name and a JSON schema as parameters")
+
+
+def _typed(text: str, properties: Any, name: str) -> Any:
+    """Strings are written bare, so only the schema tells 7 from "7"."""
+    match properties.get(name) if isinstance(properties, dict) else None:
+        case {"type": "string"} | {"type": ["string", *_]} | {"anyOf": [{"type": "string"}, *_]} | None:
+            return text
+    try:
+        return json.loads(_PYTHON_WORDS.get(text.strip(), text), parse_constant=str)
+    except (ValueError, RecursionError):
+        return text

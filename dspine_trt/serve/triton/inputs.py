@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dspine_runtime.params import GuidedDecodingParams
+from dspine_runtime.params import GuidedDecodingParams, PrefixVerification
 
 from ..service import Ask
 
@@ -66,6 +66,7 @@ def as_ask(row: Row) -> Ask:
         "logprobs": 0 if row.get("return_log_probs") else None,
         "max_draft_tokens": row.get("num_draft_tokens"),
         "guided_decoding": _guide(row),
+        "prefix_verification": PrefixVerification.read(_json(row, "prefix_verification", dict)),
     }
     messages, template = _json(row, "messages", list), _json(row, "chat_template_kwargs", dict)
     return Ask(

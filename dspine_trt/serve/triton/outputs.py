@@ -49,6 +49,8 @@ def _values(step: RequestOutput, outputs: Sequence[CompletionOutput], row: Row, 
             "acceptance_rate": [accepted / max(drafted, 1)],
             "num_cached_tokens": [step.cached_tokens],
         }
+        if judgements := [output.prefix_verification for output in outputs if output.prefix_verification]:
+            values["num_kept_tokens"] = [judgement.kept for judgement in judgements]
     if (
         row.get("return_perf_metrics")
         and (progress := outputs[0].progress).first_token_time

@@ -68,6 +68,9 @@ class Tokenizer:
             )
         return tokens
 
+    def first_token(self, text: str) -> int:
+        return self._tokenizer.encode(text, add_special_tokens=False).ids[0]
+
     def decode(self, tokens: Sequence[int]) -> str:
         """Control tokens have no text."""
         return self._tokenizer.decode(tokens)

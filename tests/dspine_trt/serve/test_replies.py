@@ -35,6 +35,18 @@ def test_reasoning_content_and_calls_are_told_apart(cut, text, parsed):
     assert parse(cut(text)) == parsed
 
 
+def test_a_tagged_call_takes_its_types_from_the_schema():
+    kinds = {"code": "string", "count": "integer", "loud": "boolean", "tags": "array"}
+    tools = Tools(
+        [{"name": "say", "parameters": {"properties": {k: {"type": x} for k, x in kinds.items()}}}], False, True
+    )
+    values = {"code": "007\n x", "count": "7", "loud": "True", "tags": '["a"]', "other": "1"}
+    body = "".join(f"<parameter={name}>\n{value}\n</parameter>\n" for name, value in values.items())
+    call = f"<tool_call>\n<function=say>\n{body}</function>\n</tool_call>"
+    assert parse(call, tools=tools) == ("", "", [values | {"count": 7, "loud": True, "tags": ["a"]}])
+    assert parse([broken := call.replace("</parameter>\n</f", "</f")], tools=tools) == ("", broken, [])
+
+
 def test_only_what_was_asked_for_is_parsed():
     assert parse([f"<think>{CALL}"], "over", None) == ("", f"<think>{CALL}", [])
     assert parse(["\nHm</think>Yes"], "open") == ("Hm", "Yes", [])
