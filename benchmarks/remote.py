@@ -51,7 +51,8 @@ def speed(url: str) -> None:
             same = sum(a.outputs[0].token_ids == b.outputs[0].token_ids for a, b in zip(own, results["plain"]))
             print(
                 f"{len(batches[0])} at once, {name}: {TOKENS * len(own) / seconds[name]:.1f} tokens/s, "
-                f"{seconds['plain'] / seconds[name]:.2f}x, {rounds.acceptance_length:.2f} tokens a round, {same} the same",
+                f"{seconds['plain'] / seconds[name]:.2f}x, {rounds.acceptance_length:.2f} tokens a round, "
+                f"{same} answers the same",
                 flush=True,
             )
 

@@ -54,11 +54,11 @@ class Admission:
         return [sample(index=index, grammar=grammar and grammar.copy(), rubric=rubric) for index in range(params.n)]
 
     def _rubric(self, rule: PrefixVerification) -> Rubric:
-        if not self._judges:
-            raise ValueError("prefix_verification needs a language model as draft, and a speculation other than off")
         if self._limits.recurrent:
             raise ValueError("prefix_verification needs a target with no recurrent layers")
-        return Rubric.write(self._tokenizer, rule.question)
+        if not self._judges:
+            raise ValueError("prefix_verification needs a language model as draft, and a speculation other than off")
+        return Rubric.write(self._tokenizer, rule)
 
     def _token_ids(self, prompt: Any) -> list[int]:
         capacity = self._limits.capacity

@@ -31,7 +31,11 @@ def run(arguments: Namespace) -> None:
         bundle, options["model"] = Bundle(Path(source).expanduser()), source
         bundle.check_files(TARGET, DRAFT, ENGINES, checksums=True)
         _report("ok", "checksums", f"all {len(bundle.manifest.files)} files match the manifest")
-        if bundle.manifest.engines and choose_device(options.get("device", "auto")).type == "cuda":
+        if (
+            bundle.manifest.engines
+            and not arguments.remote_draft
+            and choose_device(options.get("device", "auto")).type == "cuda"
+        ):
             options.setdefault("backend", bundle.manifest.backend)  # Asked for by name, it cannot fall back.
 
     options.setdefault("speculation", "chain")  # The mode that published figures are for.
@@ -64,7 +68,8 @@ def run(arguments: Namespace) -> None:
         raise GenerationError("speculation changed the output by more than rounding can")
     if slow:
         cause = f"gave NaN in {pooled.failed_rounds} rounds" if pooled.failed_rounds else "is almost never right"
-        raise GenerationError(f"the drafter {cause}; was it trained for this target?")
+        advice = "is its server up?" if arguments.remote_draft else "was it trained for this target?"
+        raise GenerationError(f"the drafter {cause}; {advice}")
 
 
 def _report(verdict: str, check: str, detail: str) -> None:

@@ -43,13 +43,13 @@ class Lender:
     def __init__(self, llm: LLM, options: LendingOptions) -> None:
         if llm.limits.recurrent or not llm.limits.prefix_cache_tokens:
             raise ValueError("lend needs the prefix cache, and a model with no recurrent layers")
-        if (room := llm.limits.capacity - 2 * MAX_COUNT) < _LEAST_CONTEXT:
-            raise ValueError(f"lend needs a longer max_seq_len than {llm.limits.capacity}")
+        self._places = max(llm.limits.max_batch_size // 2, 1)  # Half of the batch and of the cache stay its own users'.
+        self._tokens = llm.limits.kv_cache_tokens // 2
+        if (room := min(llm.limits.capacity, self._tokens) - 2 * MAX_COUNT) < _LEAST_CONTEXT:
+            raise ValueError("lend needs a larger max_seq_len or kv_cache_tokens")
+        context = room if options.lend_context is None else options.lend_context
+        self._context = check_integer("lend_context", context, _LEAST_CONTEXT, room)
         self._llm, self._priority = llm, options.lend_priority
-        self._context = check_integer(
-            "lend_context", room if options.lend_context is None else options.lend_context, _LEAST_CONTEXT, room
-        )
-        self._places = max(llm.limits.max_batch_size // 2, 1)  # The other half of a batch is its own users'.
         self._sessions: OrderedDict[str, _Session] = OrderedDict()
 
     async def answer(self, message: dict[str, Any]) -> dict[str, Any]:
@@ -63,14 +63,17 @@ class Lender:
         self._expire(finished)
         check_integer("the number of asks", len(asks), 0, _MOST_SESSIONS)
         entries = [self._read(ask) for ask in asks]
-        started = {index: self._prepare(*entry) for index, entry in enumerate(entries) if entry[0].holds}
-        started = dict([*started.items()][: self._places])
+        started, size = dict[int, Generation](), 0
+        for index, (session, ask) in enumerate(entries):
+            needs = len(session.tokens) + 2 * MAX_COUNT
+            if session.holds and len(started) < self._places and size + needs <= self._tokens:
+                started[index], size = self._prepare(session, ask), size + needs
         self._llm.submit([*started.values()])
-        self._places -= len(started)
+        self._places, self._tokens = self._places - len(started), self._tokens - size
         try:
             tokens = {index: (await generation).outputs[0].token_ids for index, generation in started.items()}
         finally:
-            self._places += len(started)
+            self._places, self._tokens = self._places + len(started), self._tokens + size
         return {"drafts": [{"tokens": tokens.get(index, []), "holds": x.holds} for index, (x, _) in enumerate(entries)]}
 
     def _read(self, ask: Any) -> tuple[_Session, dict[str, Any]]:

@@ -39,11 +39,13 @@ class Recipe:
         """Refuse now what would otherwise fail only once the corpus is written."""
         options, target = self.options, self.checkpoints.target.config
         if self.checkpoints.draft:
-            found = self.start.config.family.lower() if self.start else "a language model"
+            found = _method(self.start.config) if self.start else "a language model"
             if found not in METHODS:
                 raise ValueError(f"init must be a drafter of one of the methods {', '.join(METHODS)}, not {found}")
             if options.method not in (None, found):
                 raise ValueError(f"method is {options.method}, but init is a drafter of method {found}")
+        if options.block == 2 and (self.start.config.shifted if self.start else options.method == "dspark"):
+            raise ValueError("block must be at least 3 in DeepSpec's format")
         if options.compile and not shutil.which("g++"):
             raise ValueError("compile needs g++, which is not on the PATH")
         if (options.max_tokens or 0) >= self.max_seq_len:
@@ -111,6 +113,8 @@ class Recipe:
         """For writing `tokens`. Few answers should be under way, and so cut short, when the corpus is full."""
         in_time = math.inf if self.on_gpu else 16 + (self.options.seconds or math.inf) / 8
         requests = int(max(min(256, in_time, tokens / self.style.max_tokens / 4), 8))
+        if delta := self.checkpoints.target.config.decoder.delta:  # Each has a recurrent state.
+            requests = max(min(requests, self._memory // 16 // (4 * len(delta.layers) * delta.state_size)), 1)
         prefill = DEFAULT_NUM_TOKENS if self.on_gpu else CPU_NUM_TOKENS
         return {"max_batch_size": requests, "max_seq_len": self.max_seq_len, "max_num_tokens": prefill}
 
@@ -168,3 +172,8 @@ class Recipe:
 
 def _count(shapes: Shapes) -> int:
     return sum(map(math.prod, shapes.values()))
+
+
+def _method(config: BlockConfig) -> str:
+    """DeepSpec's DFlash is DSpark with no Markov head."""
+    return "dflash" if config.family == "DSpark" and not config.table_widths else config.family.lower()

@@ -39,7 +39,7 @@ class LanguageDrafter:
             self.pools.unbind(),
         )
         self._read = torch.zeros(limits.max_batch_size + 1, dtype=torch.int32, device=self.pools.device)
-        self.fixed_shapes = self.pools.is_cuda or self.pools.is_meta or is_traced(self.pools)
+        self.fixed_shapes = self.pools.is_cuda or is_traced(self.pools)
 
     def observe(self, state: SlotState, seen: Seen) -> None:
         """With fixed shapes, each idle round reads a token. Otherwise they are saved up."""

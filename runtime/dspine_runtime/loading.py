@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -37,6 +37,8 @@ from .runner import Runner
 from .shapes import RoundShapes
 from .text.tokenizer import Tokenizer
 from .tuning import tune_products
+
+_WRITER_SHARE = 0.05
 
 Fit = Callable[..., Limits]
 """`fit_cache`, given the sizes and the rows."""
@@ -82,27 +84,31 @@ def load_engine(
         if options.remote:
             (url, mode), limits = options.remote, fit([target.config], _weights(target))
             link = Link(url, Tokenizer(checkpoints.target.files.folder).identity, target.config.vocabulary)
-            engine = RemoteEngine(target, limits, drafting.max_draft_tokens, link, mode)
-            return engine, replace(setup, backend="remote", backend_reason=f"drafts come from {url}")
+            setup = replace(setup, backend="remote", backend_reason=f"drafts come from {url}")
+            return RemoteEngine(target, limits, drafting.max_draft_tokens, link, mode), setup
         if draft is None:
             return Engine(Decoder(target, None, fit([target.config], _weights(target))), shapes), setup
-        if isinstance(draft, LanguageCheckpoint):
-            decoder, found = _with_language_model(draft, target, options, grower, fit)
-        else:
-            decoder, found = _with_block_drafter(draft, checkpoints.bundle, target, options, grower, fit)
-        costs = partial(_costs, (target.config, draft.config, options.dtype, found["backend"], drafting))
-        kind = (
-            partial(PrefixEngine, small=decoder.drafter.model)
-            if isinstance(decoder.drafter, LanguageDrafter)
-            else Engine
+        loaded = (
+            _with_language_model(draft, target, options, grower, fit)
+            if isinstance(draft, LanguageCheckpoint)
+            else _with_block_drafter(draft, checkpoints.bundle, target, options, grower, fit)
         )
-        return kind(decoder, shapes, costs=costs if shapes.adaptive else None), replace(setup, **found)
+        costs = partial(_costs, (target.config, draft.config, options.dtype, loaded.backend, drafting))
+        engine = loaded.engine(loaded.decoder, shapes, costs=costs if shapes.adaptive else None)
+        return engine, replace(setup, backend=loaded.backend, backend_reason=loaded.reason, parity=loaded.parity)
+
+
+class _Loaded(NamedTuple):
+    decoder: Decoder
+    backend: str
+    reason: str
+    parity: Parity | BuildError | None = None
+    engine: Callable[..., Engine] = Engine
 
 
 def _with_block_drafter(
     draft: BlockCheckpoint, bundle: Bundle | None, target: Target, options: Options, grower: type[TreeGrower], fit: Fit
-) -> tuple[Decoder, dict[str, Any]]:
-    """Also gives the fields of `Setup` that tell of its backend."""
+) -> _Loaded:
     config, read = draft.config.at(options.drafting.draft_precision), draft.files.reader(options.device, options.dtype)
     tables = make_tables(config, read, target.head_matrix, target.head.matrix)
     backend, reason, parity = choose_backend(options.backend, bundle, config, read, target.embedding, tables)
@@ -116,24 +122,31 @@ def _with_block_drafter(
     )
     block = BlockPass(config, backend, target.embedding, tables, limits)
     drafter = BlockDrafter(block, grower(config, options.drafting, options.device))
-    return Decoder(target, drafter, limits), {"backend": backend.name, "backend_reason": reason, "parity": parity}
+    return _Loaded(Decoder(target, drafter, limits), backend.name, reason, parity)
 
 
 def _with_language_model(
     draft: LanguageCheckpoint, target: Target, options: Options, grower: type[TreeGrower], fit: Fit
-) -> tuple[Decoder, dict[str, Any]]:
+) -> _Loaded:
     drafting = options.drafting
     config = draft.config.at(drafting.draft_precision)
     config = config.drafting(drafting.max_draft_tokens, chain=drafting.speculation == "chain")
     model = Target(config.decoder, draft.files.reader(options.device, options.dtype), draft.model.head_name)
     if drafting.draft_precision == "int8":
         model.head = Linear(as_matrix(model.head_matrix, "int8"), None, "int8")
-    limits = replace(fit([target.config, config.decoder], _weights(target, _prepared(model, options))), lag=LAG)
+    weights = _weights(target, _prepared(model, options))
+    engine = Engine if target.config.delta else partial(PrefixEngine, writer=_writer(model, weights, options.sizes))
+    limits = replace(fit([target.config, config.decoder], weights), lag=LAG)
     drafter = LanguageDrafter(config, model, grower(config, drafting, options.device), limits, target.config.vocabulary)
-    return Decoder(target, drafter, limits), {
-        "backend": "torch",
-        "backend_reason": "a language model runs as a target does",
-    }
+    return _Loaded(Decoder(target, drafter, limits), "torch", "a language model runs as a target does", engine=engine)
+
+
+def _writer(model: Target, weights: list[torch.Tensor], sizes: dict[str, int]) -> Engine:
+    """The small model's own engine, for prefix verification."""
+    others = {name: size for name, size in sizes.items() if name != "kv_cache_tokens"}
+    limits = fit_cache(others, [model.config], weights, sizes["max_batch_size"], share=_WRITER_SHARE)
+    tokens = min(limits.kv_cache_tokens, sizes.get("kv_cache_tokens", limits.kv_cache_tokens))
+    return Engine(Decoder(model, None, replace(limits, kv_cache_tokens=tokens)), RoundShapes(1))
 
 
 def _prepared(model: Target, options: Options) -> Target:

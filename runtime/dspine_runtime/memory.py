@@ -36,18 +36,20 @@ def fit_cache(
     rows: int,
     most: int | None = None,
     window: int = 0,
+    share: float = 1,
 ) -> Limits:
     """Size the cache: as asked, or else what fits beside weights and passes, up to what a full batch can use.
 
     The target comes first in `models`, and its embedding in `weights`. A round has at most `rows` rows, and the
     engines address at most `most` tokens. A drafter with a `window` gets pages of its own if that saves memory.
+    On a GPU, it takes only a `share` of what it could.
     """
     device, itemsize, asked = weights[0].device, weights[0].element_size(), sizes.get("kv_cache_tokens")
     token_bytes = [itemsize * model.cached_layers * math.prod(model.cell_shape) for model in models]
     if device.type == "cuda":
         torch.cuda.empty_cache()
         spare = GPU_SHARE * torch.cuda.mem_get_info(device)[0]
-        spare -= _pass_bytes(models[0], rows, sizes["max_num_tokens"], itemsize)
+        spare = share * (spare - _pass_bytes(models[0], rows, sizes["max_num_tokens"], itemsize))
     else:
         spare = HOST_SHARE * host_memory() - size_of(weights)
     prefix_bytes = spare if device.type == "cuda" else HOST_PREFIX_SHARE * host_memory()

@@ -5,9 +5,11 @@ Slot 0 and page 0 are kept for padding.
 """
 
 import heapq
+import operator
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import NamedTuple
 
 from .limits import Limits
@@ -153,10 +155,8 @@ class Scheduler:
         shared = sum(page not in self.pages.idle for page in found)
         if needed - shared + len(self.seats) > self.pages.available:  # Leave the others a page each to grow into.
             return None
-        if (ahead := len(matched) + _WORTH_WAITING) <= len(keys):
-            prefilling = (seat.request for seat in self.seats if seat.request.length == len(seat.known))
-            if any(other.page_keys[ahead - 1 : ahead] == [keys[ahead - 1]] for other in prefilling):
-                return None
+        if self._should_wait(keys, count):
+            return None
         self.pages.hold(found)
         known, reused = [*request.prompt, *request.tokens], len(found) * self.limits.page_size
         seat = Seat(request, heapq.heappop(self.free_slots), known, found, prefilled=reused, published=len(found))
@@ -167,6 +167,17 @@ class Scheduler:
         self._grow(seat, needed)
         request.cached_tokens = reused if request.cached_tokens is None else request.cached_tokens
         return seat
+
+    def _should_wait(self, keys: list[bytes], reusable: int) -> bool:
+        """Whether a request that is prefilling will soon leave many more of these pages. It is made to, if it can."""
+        for seat in (seat for seat in self.seats if seat.request.length == len(seat.known)):
+            common = sum(1 for _ in takewhile(bool, map(operator.eq, keys, seat.request.page_keys)))
+            if self._snapshots:
+                if self._snapshots.promise(seat.cuts, seat.prefilled, keys[:common], reusable):
+                    return True
+            elif common >= reusable + _WORTH_WAITING:
+                return True
+        return False
 
     def _keys(self, request: Request) -> list[bytes]:
         size = self.limits.page_size

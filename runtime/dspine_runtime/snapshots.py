@@ -1,5 +1,6 @@
 """Recurrent states kept for the prefix cache. A hybrid's cached pages serve only up to one of these."""
 
+import bisect
 from collections.abc import Sequence
 
 from .limits import Limits
@@ -32,6 +33,18 @@ class Snapshots:
             if self._limits.snapshots and pages - cuts[-1] >= SPACING:
                 cuts.append(pages)
         return [pages * size for pages in cuts[1:]]
+
+    def promise(self, cuts: list[int], prefilled: int, keys: Sequence[bytes], reusable: int) -> bool:
+        """Whether a prefill will leave a snapshot near the end of these pages. If need be, its `cuts` gain one."""
+        size, least = self._limits.page_size, reusable + SPACING
+        if not self._limits.snapshots or len(keys) < least:
+            return False
+        near = range(max(len(keys) - SPACING + 1, least) * size, len(keys) * size + 1)
+        if any(cut in near for cut in (*cuts, self.latest(keys)[0] * size)):
+            return True
+        if ahead := prefilled < len(keys) * size:
+            bisect.insort(cuts, len(keys) * size)
+        return ahead
 
     def take(self, key: bytes) -> int | None:
         """Where to save the state, unless it is kept already. It must be written before anything queued later."""

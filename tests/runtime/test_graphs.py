@@ -1,5 +1,6 @@
 """What CUDA graph capture demands of the round, checked without a GPU."""
 
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -14,7 +15,7 @@ from dspine_runtime.models.target import Target
 from dspine_runtime.shapes import RoundShape, batch_buckets
 from dspine_runtime.state import Sampler
 from tests.support.fakes import drain, submit
-from tests.support.full_size import full_size_decoder
+from tests.support.full_size import full_size_decoder, language_decoder
 from tests.support.kit import ANSWERS, DRAFTER, END_TOKENS, PROMPTS, TARGET, kit_engine, unpacked_drafter
 from tests.support.streams import like_a_gpu, moved
 
@@ -33,12 +34,26 @@ def test_buckets_reach_the_largest_batch_and_waste_little(most):
     assert all(larger <= 2 * smaller for smaller, larger in pairwise(buckets))
 
 
-@pytest.mark.parametrize(("sampler", "shapes"), [*((x, "qwen3-8b") for x in Sampler), (Sampler.GREEDY, "qwen3.8-27b")])
+TAPS = {"target_layer_ids": [1, 9], "mask_token_id": 9}
+DSPARK = TAPS | {"markov_rank": 256, "markov_head_type": "rnn", "enable_confidence_head": True, "block_size": 7}
+DFLASH2 = TAPS | {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16}
+DECODERS = {
+    "dspine": full_size_decoder,
+    "hybrid": partial(full_size_decoder, shapes="qwen3.8-27b"),
+    "dspark": partial(full_size_decoder, architectures=["Qwen3DSparkModel"], **DSPARK),
+    "dflash2": partial(full_size_decoder, dflash_config=DFLASH2),
+    "language": language_decoder,
+}
+
+
+@pytest.mark.parametrize(
+    ("sampler", "kind"), [*((x, "dspine") for x in [*Sampler][1:]), *((Sampler.GREEDY, x) for x in DECODERS)]
+)
 @pytest.mark.parametrize(("rows", "nodes"), [(3, 1), (100, 64)])
-def test_the_round_needs_no_host_read_and_no_data_dependent_shape(sampler, shapes, rows, nodes, monkeypatch):
+def test_the_round_needs_no_host_read_and_no_data_dependent_shape(sampler, kind, rows, nodes, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
     with FakeTensorMode():
-        decoder = full_size_decoder("cpu", shapes=shapes)
+        decoder = DECODERS[kind]("cpu")
         slots = torch.zeros(3, dtype=torch.int32)
         report = decoder.round(slots, RoundShape(3, rows, nodes, sampler))
         with pytest.raises(torch._subclasses.fake_tensor.DataDependentOutputException):

@@ -17,10 +17,10 @@ from dspine_runtime.shapes import RoundShapes
 from dspine_trt import SamplingParams
 from dspine_trt.comparison import first_difference
 from tests.runtime.test_checkpoints import put
-from tests.runtime.test_engine import audit
+from tests.runtime.test_engine import audit, poison
 from tests.support.fakes import DRAFTS, ScriptedDrafter, drain, make_engine, right_for, run, submit
 from tests.support.hybrid import save_hybrid
-from tests.support.kit import DRAFTER, TARGET, edited, ids, kit_engine, open_kit
+from tests.support.kit import DRAFTER, TARGET, edited, ids, kit_engine, open_kit, record_drafts
 from tests.support.streams import moved, shuffled
 
 PROMPT = torch.randint(256, (150,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -108,6 +108,28 @@ def test_a_prefix_is_reused_as_far_as_a_snapshot(target):
     assert [request.cached_tokens for request in requests] == [0, 140, 0, 88, 0, 140]
     assert [request.tokens for request in requests] == [run(cold, prompt, max_tokens=6).tokens for prompt in prompts]
     assert run(engine, PROMPT, max_tokens=1, cache_salt="other").cached_tokens == 0
+
+
+@pytest.mark.parametrize(("shared", "cached"), [(100, [0, 100, 100, 100]), (150, [0, 148, 148, 148]), (40, [0] * 4)])
+def test_requests_that_arrive_together_share_their_prefix(target, shared, cached):
+    engine, cold = make_engine(target, max_num_tokens=512, **CACHING), make_engine(target, **HYBRID)
+    prompts = [PROMPT[:shared] + [question] * 30 for question in range(4)]
+    requests = [submit(engine, prompt, max_tokens=3) for prompt in prompts]
+    engine.step()
+    assert len(engine.scheduler.seats) == (1 if any(cached) else 4)
+    drain(engine)
+    assert [request.cached_tokens for request in requests] == cached
+    assert [request.tokens for request in requests] == [run(cold, prompt, max_tokens=3).tokens for prompt in prompts]
+
+
+def test_a_windowed_drafter_hits_only_where_there_is_a_snapshot_too(folder, tmp_path):
+    sliding = {"use_sliding_window": True, "sliding_window": 64, "layer_types": ["sliding_attention"] * 3}
+    draft = edited(DRAFTER, tmp_path / "draft", lambda config: config.update(sliding))
+    warm, cold = (kit_engine(folder, draft, max_batch_size=2, prefix_cache_tokens=size) for size in (2048, 0))
+    drafts, prompts = [record_drafts(poison(engine)) for engine in (warm, cold)], [PROMPT * 2, PROMPT * 2 + [5] * 9]
+    found, right = ([run(engine, prompt, max_tokens=4) for prompt in prompts] for engine in (warm, cold))
+    assert (warm.limits.window, found[1].cached_tokens, found[1].tokens) == (64, 288, right[1].tokens)
+    torch.testing.assert_close(drafts[0][-1], drafts[1][-1], atol=1e-2, rtol=0)
 
 
 @settings(max_examples=5)

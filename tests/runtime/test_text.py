@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import pytest
 import tokenizers
@@ -75,6 +76,11 @@ def test_a_message_cannot_end_its_own_turn(content):
 
 def test_a_raw_prompt_may_spell_control_tokens():
     assert TOKENIZER.encode("<|im_start|>", 99) == [START]
+
+
+def test_a_role_may_be_capitalised():
+    encode = partial(Tokenizer(TARGET).encode_chat, arguments={}, limit=99)
+    assert encode([{"role": "User", "content": "Hi"}]) == encode([{"role": "user", "content": "Hi"}])
 
 
 def test_null_and_listed_content_are_plain_strings():

@@ -47,7 +47,11 @@ def make_variant(name, folder):
         }
         options |= {"input_embedding_scale": 1.2, "output_multiplier": 0.9, "final_logit_softcapping": 20.0}
         settings = sliding | {"architectures": ["DFlash2DraftModel"], "layer_types": ["sliding_attention"] * 2}
-        settings |= {"block_size": None, "dflash_config": options | {"target_layer_ids": [0, 2], "mask_token_id": 271}}
+        settings |= {
+            "block_size": None,
+            "is_causal": False,
+            "dflash_config": options | {"target_layer_ids": [0, 2], "mask_token_id": 271},
+        }
         for conv in (f"layers.{layer}.{side}_conv" for layer in (0, 1) for side in ("attention", "mlp")):
             tensors[f"{conv}.base_kernel"] = noise(2, 2, 96, scale=0.1) + torch.tensor([[1], [0]])
             tensors[f"{conv}.kernel_projection.weight"] = noise(24, 96, scale=0.01)
@@ -95,7 +99,7 @@ class PlainDrafter:
         if self.config["layer_types"][layer] == "sliding_attention":
             behind = positions[n:, None] - positions
             scores[:, behind >= self.config["sliding_window"]] = -torch.inf
-            if "selector_rank" not in self.options:
+            if self.config.get("is_causal", True):
                 scores[:, behind < 0] = -torch.inf
         mixed = torch.einsum("hij,jhd->ihd", scores.softmax(-1), v.repeat_interleave(2, 1))
         return self.project(mixed.flatten(1), f"{name}.o_proj")

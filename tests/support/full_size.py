@@ -4,20 +4,22 @@ import torch
 
 from dspine_runtime.backends.pytorch import torch_backend
 from dspine_runtime.checkpoints.drafter import read_block_config
+from dspine_runtime.checkpoints.language import LanguageConfig
 from dspine_runtime.checkpoints.settings import Settings
 from dspine_runtime.checkpoints.target import HEAD, TargetConfig
 from dspine_runtime.decoder import Decoder
 from dspine_runtime.drafting import BlockDrafter, BlockPass
 from dspine_runtime.growth import Drafting, TreeGrower
+from dspine_runtime.language import LanguageDrafter
 from dspine_runtime.limits import Limits
 from dspine_runtime.models.families import make_tables
 from dspine_runtime.models.target import Target
 from dspine_trt.shapes import SHAPES
 
 
-def full_size_decoder(device, speculation="tree", drafts=63, fp8=None, shapes="qwen3-8b"):
-    """`fp8` is the target's: None, "rows" as from quantization, or "blocks" as published."""
-    target_values, draft_values = SHAPES[shapes]
+def full_size_decoder(device, speculation="tree", drafts=63, fp8=None, shapes="qwen3-8b", **family):
+    """`fp8` is the target's: "rows" as from quantization, or "blocks" as published. `family` edits the drafter."""
+    target_values, draft_values = SHAPES[shapes][0], SHAPES[shapes][1] | family
     if fp8 == "blocks":
         target_values = target_values | {
             "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}
@@ -42,3 +44,11 @@ def full_size_decoder(device, speculation="tree", drafts=63, fp8=None, shapes="q
     drafting = Drafting(speculation, drafts, copy_drafts=not chain, calibrate=not chain)
     grower = TreeGrower(draft_config, drafting, torch.device(device))
     return Decoder(target, BlockDrafter(block, grower), limits)
+
+
+def language_decoder(device):
+    """Qwen3-8B, drafting for itself."""
+    target, limits = full_size_decoder(device).target, Limits(32, 40960, 2048, 4096)
+    config = LanguageConfig(target.config)
+    grower = TreeGrower(config, Drafting("tree", 63, copy_drafts=True, calibrate=True), torch.device(device))
+    return Decoder(target, LanguageDrafter(config, target, grower, limits, target.config.vocabulary), limits)

@@ -39,13 +39,14 @@ class Tools:
         """A call as Qwen3.5 and later write it, with a tag for the function and one for each parameter."""
         if not (call := _FUNCTION.fullmatch(text)):
             return None
-        schemas = [x.get("parameters") or {} for x in self.functions if x["name"] == call[1]]
+        schema = next((x.get("parameters") or {} for x in self.functions if x["name"] == call[1]), {})
+        properties = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
         arguments = {}
         for piece in call[2].split("</parameter>")[:-1]:
             if not (parameter := _PARAMETER.fullmatch(piece)):
                 return None
             name, value = parameter[1], parameter[2].removeprefix("\n").removesuffix("\n")
-            arguments[name] = _typed(value, schemas[0].get("properties") if schemas else None, name)
+            arguments[name] = _typed(value, properties.get(name))
         return {"name": call[1], "arguments": arguments} if not call[2].rpartition("</parameter>")[2].strip() else None
 
     def grammar(self, literal: Callable[[str], str], answer: Any) -> str | None:
@@ -77,12 +78,26 @@ def _function(tool: Any, where: str) -> dict[str, Any]:
     raise ValueError(f"{where} must have type function, and a function with a name and a JSON schema as parameters")
 
 
-def _typed(text: str, properties: Any, name: str) -> Any:
+def _typed(text: str, schema: Any) -> Any:
     """Strings are written bare, so only the schema tells 7 from "7"."""
-    match properties.get(name) if isinstance(properties, dict) else None:
-        case {"type": "string"} | {"type": ["string", *_]} | {"anyOf": [{"type": "string"}, *_]} | None:
-            return text
     try:
-        return json.loads(_PYTHON_WORDS.get(text.strip(), text), parse_constant=str)
+        value = json.loads(_PYTHON_WORDS.get(text.strip(), text))
+        json.dumps(value, allow_nan=False)
     except (ValueError, RecursionError):
         return text
+    kinds = _kinds(schema)
+    return value if "string" not in kinds or (value is None and "null" in kinds) else text
+
+
+def _kinds(schema: Any) -> list[Any]:
+    """A parameter that the tool does not describe is text."""
+    match schema:
+        case {"type": list(kinds)}:
+            return kinds
+        case {"type": kind}:
+            return [kind]
+        case {"enum": list(values)}:
+            return ["string" if isinstance(x, str) else "null" if x is None else "other" for x in values]
+        case {"anyOf": list(options)} | {"oneOf": list(options)}:
+            return [kind for option in options for kind in _kinds(option)]
+    return [] if isinstance(schema, dict) else ["string"]

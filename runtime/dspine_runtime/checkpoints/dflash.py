@@ -25,8 +25,7 @@ class DFlashConfig(BlockConfig):
         options = _read_options(config)
         options.forbid(*_DFLASH2_KEYS, *_SCALES)
         backbone = read_backbone(config, options, MAX_ROWS)
-        sliding = tuple(window > 0 for window in backbone["decoder"].windows)  # Unless it says, these are causal.
-        causal = read_causal(config, backbone["decoder"]) or sliding
+        causal = read_causal(config, backbone["decoder"])
         return cls(**backbone, candidates=CANDIDATES, causal=causal, shifted=False)
 
 
@@ -55,7 +54,7 @@ class DFlash2Config(BlockConfig):
         return cls(
             **backbone,
             candidates=read_candidates(options, "selector_top_k", decoder.vocabulary),
-            causal=read_causal(config, decoder) or (False,) * decoder.layers,
+            causal=read_causal(config, decoder),
             shifted=False,
             kernel=options.positive("conv_kernel_size"),
             group=group,
@@ -88,12 +87,12 @@ def is_dflash2(config: Settings) -> bool:
     return named or any(map(config.get("dflash_config", dict, {}).get, _DFLASH2_KEYS))
 
 
-def read_causal(config: Settings, decoder: DecoderConfig) -> tuple[bool, ...] | None:
-    """For each layer, if the config says."""
+def read_causal(config: Settings, decoder: DecoderConfig, *, sliding: bool = True) -> tuple[bool, ...]:
+    """For each layer. If the config does not say, only `sliding` layers are."""
     said = {config.get("is_causal", bool, None), config.section("dflash_config", {}).get("causal", bool, None)} - {None}
     if len(said) > 1:
         config.refuse("is_causal", "disagrees with dflash_config.causal")
-    return (*said,) * decoder.layers or None
+    return (*said,) * decoder.layers or tuple(sliding and window > 0 for window in decoder.windows)
 
 
 def _read_options(config: Settings) -> Settings:

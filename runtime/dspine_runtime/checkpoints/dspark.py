@@ -34,7 +34,7 @@ class DSparkConfig(BlockConfig):
         confidence = 0
         if config.get("enable_confidence_head", bool, False):
             confidence = decoder.hidden + rank * config.get("confidence_head_with_markov", bool, False)
-        causal = read_causal(config, decoder) or (False,) * decoder.layers
+        causal = read_causal(config, decoder, sliding=False)
         return cls(
             **backbone, candidates=CANDIDATES, causal=causal, shifted=True, rank=rank, head=head, confidence=confidence
         )

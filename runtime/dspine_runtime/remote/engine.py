@@ -61,7 +61,8 @@ class RemoteEngine(Engine):
         execution = replace(execution or Execution.on(target.embedding.device), trailing=False)
         super().__init__(Decoder(target, self._drafter, limits), RoundShapes(depth + 1), execution)
         self.pacer, self._compute = Pacer(mode), execution.compute
-        self._sessions, self._parallel, self._began = Sessions(link, self.pacer.note_reply), True, 0.0
+        self._sessions, self._parallel = Sessions(link, self.pacer.note_reply), True
+        self._planned = self._began = 0.0
 
     def step(self) -> None:
         """The lender reads a prompt while the target does."""
@@ -72,6 +73,7 @@ class RemoteEngine(Engine):
         self._sessions.forget_finished()
 
     def _plan(self, seats: Sequence[Seat]) -> Plan:
+        self._planned = time.perf_counter()
         sessions, depth, self._parallel = self._sessions, self._drafter.depth, self.pacer.next_is_parallel()
         requests, patience = (
             [x.request for x in seats if x.request.params.speculation],
@@ -97,4 +99,6 @@ class RemoteEngine(Engine):
         if launched.is_round:
             known = (seat.request for seat in launched.seats if self._sessions.is_known(seat.request))
             rounds = [request.rounds[-1] for request in known if not request.finished]
-            self.pacer.note_round(time.perf_counter() - self._began, rounds, self._parallel)
+            self.pacer.note_round(
+                self._began - self._planned, time.perf_counter() - self._began, rounds, self._parallel
+            )

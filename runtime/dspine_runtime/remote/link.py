@@ -27,8 +27,8 @@ ROUTE = "/v1/drafts"
 KEY_VARIABLE = "DSPINE_DRAFT_KEY"
 MAX_COUNT = 16
 
-_CONNECT_SECONDS, _REPLY_SECONDS = 2, 30
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+_PROBE_SECONDS, _REPLY_SECONDS, _QUIET_SECONDS = 2, 30, 60
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.025, 2.0
 _MOST_CALLS = 256
 _ASK_BYTES = 1024  # More than any reply to one takes.
 
@@ -48,6 +48,10 @@ class Call:
     replies: Sequence[Reply] = ()  # Stays empty if it failed.
 
 
+def longer_pause(seconds: float) -> float:
+    return min(2 * max(seconds, _FIRST_PAUSE), _LONGEST_PAUSE)
+
+
 def is_loopback(host: str) -> bool:
     try:
         return host == "localhost" or ipaddress.ip_address(host).is_loopback
@@ -64,9 +68,20 @@ def check_address(address: Any) -> str:
         sound = False
     if not sound or url.username or url.query or url.fragment:
         raise ValueError("remote_draft must be HOST:PORT, or an http or https URL with no credentials or query")
-    if not is_loopback(str(url.hostname)) and not os.environ.get(KEY_VARIABLE):
+    if not is_loopback(str(url.hostname)) and not _key():
         raise ValueError(f"remote_draft {url.hostname} is beyond loopback, so {KEY_VARIABLE} must hold its API key")
     return url.geturl().rstrip("/").removesuffix("/v1") + ROUTE
+
+
+def _key() -> str:
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise ValueError(f"{KEY_VARIABLE} must be printable ASCII")
+    return key
+
+
+class _Refused(Exception):
+    """Its first argument tells one kind of refusal from another."""
 
 
 class Link:
@@ -76,16 +91,19 @@ class Link:
         import urllib3
 
         self._url, self._tokenizer, self._vocabulary = url, tokenizer, vocabulary
-        key, timeout = os.environ.get(KEY_VARIABLE), urllib3.Timeout(connect=_CONNECT_SECONDS, read=_REPLY_SECONDS)
+        key, self._timeouts = (
+            _key(),
+            [urllib3.Timeout(connect=_PROBE_SECONDS, read=x) for x in (_PROBE_SECONDS, _REPLY_SECONDS)],
+        )
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
-        self._pool = urllib3.PoolManager(1, headers, maxsize=_MOST_CALLS, timeout=timeout, retries=False)
-        self._room, self._up, self._problem = threading.Semaphore(_MOST_CALLS), False, ""
-        self._pause, self._probe = _FIRST_PAUSE, self.send([], [])
+        self._pool = urllib3.PoolManager(1, headers, maxsize=_MOST_CALLS, retries=False)
+        self._room, self._up, self._warned = threading.Semaphore(_MOST_CALLS), False, dict[object, float]()
+        self._pause, self._probe = longer_pause(0), self.send([], [])
 
     def ready(self) -> bool:
         probe = self._probe
         if not self._up and probe.done.is_set() and time.perf_counter() > probe.began + probe.seconds + self._pause:
-            self._pause, self._probe = min(2 * self._pause, _LONGEST_PAUSE), self.send([], [])
+            self._pause, self._probe = longer_pause(self._pause), self.send([], [])
         return self._up
 
     def send(self, asks: Sequence[dict[str, Any]], finished: Sequence[str]) -> Call:
@@ -100,14 +118,12 @@ class Link:
         try:
             call.replies = self._exchange(message)
         except Exception as error:  # Nothing that the other end does may reach a request.
-            problem, self._up = f"{type(error).__name__}: {error!s:.300}", False
-            if not self._problem:
-                log.warning("decoding without drafts from %s until it is back: %r", self._url, problem)
-            self._problem = problem
+            kind, self._up = error.args[0] if isinstance(error, _Refused) else type(error), False
+            if call.began >= self._warned.get(kind, 0):
+                self._warned[kind] = call.began + _QUIET_SECONDS
+                log.warning("decoding without drafts from %s for now: %.300r", self._url, error)
         else:
-            self._up = True
-            if message["asks"]:
-                self._pause, self._problem = _FIRST_PAUSE, ""
+            self._up, self._pause = True, 0 if message["asks"] else self._pause
         finally:
             call.seconds = time.perf_counter() - call.began
             self._room.release()
@@ -115,10 +131,12 @@ class Link:
 
     def _exchange(self, message: dict[str, Any]) -> list[Reply]:
         asks, body = message["asks"], json.dumps(message)
-        with self._pool.request("POST", self._url, body=body, preload_content=False) as response:
+        with self._pool.request(
+            "POST", self._url, body=body, timeout=self._timeouts[bool(asks)], preload_content=False
+        ) as response:
             data = response.read(_ASK_BYTES * (len(asks) + 1))
         if response.status != 200:
-            raise ValueError(f"HTTP {response.status}: {data.decode(errors='replace')}")
+            raise _Refused(response.status, data.decode(errors="replace"))
         replies = [Reply(**reply) for reply in json.loads(data)["drafts"]]
         for ask, (tokens, holds) in zip(asks, replies, strict=True):
             sound = type(holds) is int and 0 <= holds <= ask["start"] + len(ask["tokens"]) and type(tokens) is list

@@ -9,6 +9,7 @@ MODES = ("auto", "ordinary", "parallel")
 _MEMORY = 12  # Rounds.
 _CYCLE, _TRIAL = 64, 8  # Only parallel rounds show how often they roll back, so a few in each cycle are.
 _LEAST_PATIENCE = 0.2  # Seconds, in a mode that was asked for by name.
+_FUTILE, _REST = 8, 100  # After so many rounds in a row that waited for nothing, so many do not wait.
 _OVERRUN = 1.5  # In rounds: a parallel draft that takes longer is not waited for.
 
 
@@ -17,6 +18,7 @@ class Pacer:
 
     def __init__(self, mode: str) -> None:
         self._mode, self._ordinary_rounds = mode, 0
+        self._futile = self._resting = 0
         self.length = 2.0  # Tokens that a request gains from a round in which it has drafts.
         self.rolled_back = 0.5  # The share of requests that have none in a parallel round.
         self.verify = self.wait = 0.0  # Seconds for a round, and for a reply.
@@ -36,6 +38,8 @@ class Pacer:
 
     def patience(self, parallel: bool) -> float:
         """The seconds after a call's start until which a round may wait for it."""
+        if self._resting:
+            return 0
         if self._mode != "auto":
             return max(_LEAST_PATIENCE, self.length * self.verify)
         if parallel:
@@ -45,9 +49,13 @@ class Pacer:
     def note_reply(self, seconds: float) -> None:
         self.wait = _blend(self.wait, seconds)
 
-    def note_round(self, seconds: float, rounds: Sequence[Round], parallel: bool) -> None:
+    def note_round(self, waited: float, seconds: float, rounds: Sequence[Round], parallel: bool) -> None:
         """`rounds` has one for each request that the lender knows."""
         self.verify = _blend(self.verify, seconds)
+        self._futile = 0 if any(round_.accepted for round_ in rounds) else self._futile + (waited > seconds / 4)
+        self._resting = max(self._resting - 1, 0)
+        if self._futile == _FUTILE:
+            self._futile, self._resting = _FUTILE - 2, _REST
         if gains := [round_.emitted for round_ in rounds if round_.drafted]:
             self.length = _blend(self.length, fmean(gains))
         if parallel and rounds:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..request import Request
-from .link import Call, Link
+from .link import Call, Link, longer_pause
 
 
 @dataclass
@@ -18,6 +18,8 @@ class _Session:
     start: int = 0  # Where in the request's output `future` begins.
     future: list[int] = field(default_factory=list)
     call: tuple[Call, int] | None = None  # The one ask that is under way, and its place in its call.
+    pause: float = 0  # After failed asks, since this request may be what the lender refuses.
+    resumes: float = 0
 
 
 class Sessions:
@@ -39,7 +41,8 @@ class Sessions:
         """For those with no ask under way. A prompt goes in a call of its own, since its prefill takes longer."""
         if not self._link.ready():
             return
-        free = [request for request in requests if not self._sessions.setdefault(request, _Session()).call]
+        sessions, now = {x: self._sessions.setdefault(x, _Session()) for x in requests}, time.perf_counter()
+        free = [request for request, session in sessions.items() if not session.call and now >= session.resumes]
         known = [request for request in free if self.is_known(request)]
         for group in filter(None, (known, *([request] for request in free if not self.is_known(request)))):
             asks = [self._describe(request, count, guesses.get(request, [])) for request in group]
@@ -56,7 +59,8 @@ class Sessions:
                 if self._ahead(request) is not None:
                     call.done.wait(max(call.began + patience - time.perf_counter(), 0))
                 if call.done.is_set():
-                    session.call = None
+                    session.call, session.pause = None, 0 if call.replies else longer_pause(session.pause)
+                    session.resumes = call.began + call.seconds + session.pause
                     if call.replies:
                         if session.acknowledged and not index:
                             self._on_reply(call.seconds)

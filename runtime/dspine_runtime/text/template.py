@@ -73,7 +73,7 @@ def _normalise(message: Message, where: str) -> Message:
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise ValueError(f"{where}.content must be text, or a list of {{'type': 'text', 'text': ...}} parts")
-    return {**message, "content": content}
+    return {**message, "role": message["role"].lower(), "content": content}  # A template may skip a role of User.
 
 
 def _is_text_part(part: Any) -> bool:

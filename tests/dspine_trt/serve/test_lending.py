@@ -1,10 +1,12 @@
 """Remote drafting. The lender here is the target itself, so every draft that it gets to make must be right."""
 
+import asyncio
 import contextlib
 import http.server
 import json
 import random
 import threading
+import time
 
 import pytest
 from hypothesis import given
@@ -15,6 +17,8 @@ from dspine_runtime.remote.engine import RemoteEngine
 from dspine_runtime.remote.pacing import Pacer
 from dspine_runtime.request import Round
 from dspine_trt import GuidedDecodingParams, SamplingParams
+from dspine_trt.serve.lending import Lender
+from dspine_trt.serve.options import LendingOptions
 from tests.support.fakes import counter, drain, make_engine, run, submit
 from tests.support.kit import ANSWERS, DRAFTER, END_TOKENS, J_ANSWER, PROMPTS, TARGET, J, ids, kit_engine, open_kit
 from tests.support.servers import PAIR, command, eventually, fetch, free_ports, in_process
@@ -115,7 +119,14 @@ def test_a_batch_gets_every_draft(lender, mode, padded):
     assert [{*accepted(request)[:-1]} for request in (*requests, capped, out)] == [{6}, {6}, {6}, {2}, {0}]
 
 
-def test_the_api_with_a_guide_preemption_and_the_automatic_mode(lender):
+def test_the_automatic_mode_gets_drafts_from_a_lender_that_keeps_up(lender):
+    engine = borrower(lender.url, "auto")
+    engine.decoder.target.register_forward_hook(lambda *_: time.sleep(0.15))
+    request = run(engine, J, max_tokens=30)
+    assert request.tokens == J_ANSWER[:30] and sum(accepted(request)) >= 12
+
+
+def test_the_api_with_a_guide_and_preemption(lender):
     guided = SamplingParams(guided_decoding=GuidedDecodingParams(regex=r"The [a-z]{9}\."))
     with open_kit(draft=None, remote_draft=lender.url + "/v1/", kv_cache_tokens=288) as llm, open_kit() as local:
         assert [ids(result) for result in llm.generate(PROMPTS)] == ANSWERS
@@ -150,6 +161,22 @@ def test_a_lender_that_hangs_is_waited_for_once(monkeypatch):
     assert len(asks) == 1
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_waiting_stops_when_it_gains_nothing(mode):
+    asks = []
+    with scripted(lambda ask: asks.append(ask) or time.sleep(0.1) or {"tokens": [], "holds": holds(ask)}) as address:
+        assert run(borrower(address, mode), J, eos=END_TOKENS).tokens == J_ANSWER
+    assert 8 <= len(asks) < len(J_ANSWER) / 2
+
+
+def test_a_refused_prompt_is_not_sent_every_round_or_logged_twice(caplog):
+    with in_process(open_kit(), lending={}, max_body_bytes=900) as server:
+        engine = borrower(server.url)
+        short, long = submit(engine, J, max_tokens=200), submit(engine, J * 6, max_tokens=100)
+        drain(engine)
+    assert (any(accepted(short)), any(accepted(long)), caplog.text.count("413")) == (True, False, 1)
+
+
 def test_only_new_tokens_travel_and_no_salt_does():
     asks = []
     with scripted(lambda ask: asks.append(ask) or {"tokens": [], "holds": holds(ask)}) as address:
@@ -165,9 +192,12 @@ def test_another_tokenizer_or_a_wrong_key_gets_no_prompt(lender, monkeypatch, ca
     other._probe.done.wait()
     assert not other.ready() and "another tokenizer" in caplog.text
     with in_process(open_kit(), "secret", lending={}) as guarded:
-        for key, drafts in (("wrong", 0), ("secret", 4)):
+        for key, drafts in (("wrong", 0), ("secret\n", 4)):
             monkeypatch.setenv(link.KEY_VARIABLE, key)
-            assert run(borrower(guarded.url), J, max_tokens=9).rounds[0].accepted == drafts
+            engine, asks = borrower(guarded.url), []
+            own = engine._sessions._link
+            own.send = lambda sent, finished, send=own.send, asks=asks: asks.extend(sent) or send(sent, finished)
+            assert (run(engine, J, max_tokens=9).rounds[0].accepted, bool(asks)) == (drafts, bool(drafts))
 
 
 def test_a_long_context_is_cut_on_the_lenders_side_only():
@@ -194,6 +224,14 @@ def test_drafts_leave_half_of_the_batch_to_the_lenders_own_users(lender):
         assert post([ask | {"name": str(bad)[:50]} | bad])[0] == 400
 
 
+def test_drafts_leave_half_of_the_cache_too():
+    ask = {"start": 0, "tokens": J * 9, "guess": [], "count": 1, "sampling": {"key": [0, 0]}}
+    with open_kit(kv_cache_tokens=512) as llm:
+        message = {"tokenizer": llm.tokenizer.identity, "asks": [ask | {"name": x} for x in "ab"], "finished": []}
+        drafts = asyncio.run(Lender(llm, LendingOptions()).answer(message))["drafts"]
+    assert [(len(draft["tokens"]), draft["holds"]) for draft in drafts] == [(1, 9 * len(J)), (0, 9 * len(J))]
+
+
 @given(st.integers(0, 6), st.integers(0, 2**31))
 def test_priority_never_starves_the_others(priority, seed):
     engine, rng, waited, longest = make_engine(counter()), random.Random(seed), 0, 0
@@ -216,7 +254,7 @@ def test_the_mode_follows_the_threshold(rolled_back, parallel_rounds):
         modes.append(parallel := pacer.next_is_parallel())
         pacer.note_reply(0.01)
         idle = rolled_back * parallel
-        pacer.note_round(0.02, [Round(0, 0, 1, False)] * idle + [Round(4, 2, 3, False)] * (10 - idle), parallel)
+        pacer.note_round(0, 0.02, [Round(0, 0, 1, False)] * idle + [Round(4, 2, 3, False)] * (10 - idle), parallel)
     assert pacer.threshold == pytest.approx(0.5) and sum(modes[128:]) == parallel_rounds
 
 

@@ -47,6 +47,22 @@ def test_a_tagged_call_takes_its_types_from_the_schema():
     assert parse([broken := call.replace("</parameter>\n</f", "</f")], tools=tools) == ("", broken, [])
 
 
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": ["null", "string"]}, "7", "7"),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
+        ({"type": "string"}, "null", "null"),
+        ({"type": "number"}, "1e999", "1e999"),
+        ({"$ref": "#/$defs/point"}, '{"x": 1}', {"x": 1}),
+    ],
+)
+def test_a_bare_value_is_text_wherever_the_schema_allows_text(schema, text, value):
+    tools = Tools([{"name": "f", "parameters": {"properties": {"a": schema}}}], False, True)
+    assert tools.read_tagged(f"<function=f><parameter=a>{text}</parameter></function>")["arguments"] == {"a": value}
+
+
 def test_only_what_was_asked_for_is_parsed():
     assert parse([f"<think>{CALL}"], "over", None) == ("", f"<think>{CALL}", [])
     assert parse(["\nHm</think>Yes"], "open") == ("Hm", "Yes", [])
