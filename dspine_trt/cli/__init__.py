@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from dspine_runtime.errors import BuildError, GenerationError
 
-from .arguments import build_parser, dspine_parser
+from .parsers import build_parser, dspine_parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
