@@ -66,7 +66,7 @@ def own_user(url: str) -> float:
 
 
 def cost(url: str, priority: int) -> None:
-    alone, done = own_user(url), threading.Event()
+    alone, done = max(own_user(url) for _ in range(2)), threading.Event()  # The first warms it up.
 
     def borrow() -> float:
         speeds = []

@@ -17,8 +17,8 @@ from dspine_plugins.edges import FEATURES, RAW_WEIGHTS
 from .state import upload
 
 _PRIOR_WEIGHTS = (  # Greedy, then sampled.
-    ((0.5, 0.5, 0.5, 0.1), (-2.0, 0, 0, -0.3)),
-    ((0.55, 0.35, 0.5, 0.1), (-1.0, 0, 0, -0.3)),
+    ((0.5, 0.5, 0.5, 0.25), (-2.0, 0, 0, -0.6)),
+    ((0.55, 0.35, 0.5, 0.25), (-1.0, 0, 0, -0.6)),
 )
 _RIDGE = 20.0  # How firmly the weights hold until evidence has built up.
 _MEMORY = 4000  # Choices of the target.

@@ -21,14 +21,15 @@ class Pacer:
         self._futile = self._resting = 0
         self.length = 2.0  # Tokens that a request gains from a round in which it has drafts.
         self.rolled_back = 0.5  # The share of requests that have none in a parallel round.
-        self.verify = self.wait = 0.0  # Seconds for a round, and for a reply.
+        self.verify = self.wait = 0.0  # Seconds for a round that has drafts, and for a reply.
+        self.overlapped = 0.0  # Seconds for a parallel round, with its wait. Where rows cost time, it is the shorter.
 
     @property
     def threshold(self) -> float:
-        """The share f at which parallel's (f + (1 - f) L) / verify equals ordinary's L / (verify + wait)."""
-        if not (self.verify and self.wait) or self.length <= 1:
+        """The share f at which parallel's (f + (1 - f) L) / overlapped equals ordinary's L / (verify + wait)."""
+        if not (self.overlapped and self.wait) or self.length <= 1:
             return 1
-        return self.length * self.wait / ((self.length - 1) * (self.verify + self.wait))
+        return self.length * (1 - self.overlapped / ((self.verify or self.overlapped) + self.wait)) / (self.length - 1)
 
     def next_is_parallel(self) -> bool:
         if self._mode != "auto":
@@ -40,24 +41,24 @@ class Pacer:
         """The seconds after a call's start until which a round may wait for it."""
         if self._resting:
             return 0
+        round_ = self.verify or self.overlapped
         if self._mode != "auto":
-            return max(_LEAST_PATIENCE, self.length * self.verify)
-        if parallel:
-            return _OVERRUN * self.verify * (self.wait < _OVERRUN * self.verify)
-        return self.length * self.verify
+            return max(_LEAST_PATIENCE, self.length * round_)
+        return _OVERRUN * round_ * (self.wait < _OVERRUN * round_) if parallel else self.length * round_
 
     def note_reply(self, seconds: float) -> None:
         self.wait = _blend(self.wait, seconds)
 
     def note_round(self, waited: float, seconds: float, rounds: Sequence[Round], parallel: bool) -> None:
         """`rounds` has one for each request that the lender knows."""
-        self.verify = _blend(self.verify, seconds)
+        if parallel:
+            self.overlapped = _blend(self.overlapped, waited + seconds)
         self._futile = 0 if any(round_.accepted for round_ in rounds) else self._futile + (waited > seconds / 4)
         self._resting = max(self._resting - 1, 0)
         if self._futile == _FUTILE:
             self._futile, self._resting = _FUTILE - 2, _REST
         if gains := [round_.emitted for round_ in rounds if round_.drafted]:
-            self.length = _blend(self.length, fmean(gains))
+            self.length, self.verify = _blend(self.length, fmean(gains)), _blend(self.verify, seconds)
         if parallel and rounds:
             self.rolled_back += (1 - len(gains) / len(rounds) - self.rolled_back) / _MEMORY
 
