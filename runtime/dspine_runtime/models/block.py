@@ -96,9 +96,9 @@ class BlockGraph(nn.Module):
         lengths     [requests]: tokens in the context, which is also the anchor's position
         resident    `Tables.inputs`, and then a pool for each layer, addressed by `page_table` and only read
         """
-        # A process that has compiled another drafter would take these sizes for variables, and reason for minutes.
-        torch._check(embeddings.shape[1] == self.config.block)
-        torch._check(embeddings.shape[2] == self.config.decoder.hidden)
+        if torch.compiler.is_compiling():  # After another drafter, it would take these for variables, and stall.
+            torch._check(embeddings.shape[1] == self.config.block)
+            torch._check(embeddings.shape[2] == self.config.decoder.hidden)
         search, pools = 1 + len(self.config.table_widths), len(resident) - len(self.layers)
         tables = Tables(resident[0], resident[1:search], resident[search:pools])
         layouts = {causal: self._layout(lengths, page_table, causal) for causal in dict.fromkeys(self.config.causal)}
