@@ -87,7 +87,7 @@ def hybrid_round(output: Path) -> None:
     reading = 2 * sum(math.prod(shape) for name, shape in shapes.items() if name != EMBEDDING) / report.bandwidth
     show("27B round of 32 rows over reading its weights", report.results[0].time_per_round / reading, 1.25, "x")
     pair.check_weights()
-    head, read = (x.files.reader(torch.device("cuda"), torch.bfloat16) for x in (pair.target, pair.draft))
+    head, read = (x.files.reader(choose_device("auto"), torch.bfloat16) for x in (pair.target, pair.draft))
     tables = make_tables(config, read, matrix := head(HEAD), (matrix,))
     show("its tables", (size_of(tables.inputs) - size_of([matrix])) / 1e9, 1.5, "GB")
 

@@ -1,5 +1,6 @@
 """From checkpoints and settled options to an engine."""
 
+import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -24,7 +25,7 @@ from .growth import Drafting, TreeGrower
 from .language import LAG, LanguageDrafter
 from .limits import Limits
 from .measurements import measured_once
-from .memory import fit_cache
+from .memory import check_fits, fit_cache
 from .models.families import make_tables
 from .models.linear import Linear, as_matrix, pack_weights
 from .models.target import Target
@@ -60,6 +61,8 @@ class Setup(Drafting):
 def load_target(checkpoints: Checkpoints, options: Options) -> Target:
     checkpoint = checkpoints.target
     config = checkpoint.config.decoder.narrowed("fp8") if options.quantization else checkpoint.config.decoder
+    stored = torch.float8_e4m3fn if config.narrow and options.device.type == "cuda" else options.dtype
+    check_fits(sum(map(math.prod, checkpoint.config.tensor_shapes().values())), stored, options.device)
     checkpoint.check_weights()
     with make_current(options.device):
         read = checkpoint.files.reader(options.device, options.dtype)

@@ -11,6 +11,7 @@ from torch import Tensor
 from dspine_plugins.acceptance import MAX_NODES
 
 from .checkpoints.decoder import DecoderConfig
+from .device import dtype_name
 from .limits import PAGE_SIZE, Limits, full_cache_tokens
 from .snapshots import SPACING
 from .windows import pages_a_slot
@@ -27,6 +28,14 @@ def host_memory() -> int:
 
 def size_of(tensors: Sequence[Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in set(tensors))
+
+
+def check_fits(weights: int, dtype: torch.dtype, device: torch.device) -> None:
+    """Before anything is read. A CPU's process would otherwise be killed without a word."""
+    total = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else host_memory()
+    if (needed := weights * dtype.itemsize) > total:
+        sizes = f"{needed / 1e9:.0f} GB in {dtype_name(dtype)}, and {device} has {total / 1e9:.0f}"
+        raise ValueError(f"the model's weights need {sizes}; use a narrower dtype or quantization, or a smaller model")
 
 
 def fit_cache(

@@ -6,6 +6,7 @@ from benchmarks import gpu_targets
 from dspine_runtime.decoder import Decoder
 from dspine_trt import shapes
 from dspine_trt.bench import machine, workload
+from tests.support.hybrid import LAYERS
 from tests.support.kit import ACCEPTED, DRAFTER, TARGET, asked, with_thinking
 
 from .test_cli import PAIR
@@ -22,6 +23,8 @@ def tiny_shapes(monkeypatch):
         json.loads((folder / "config.json").read_text()) | {"eos_token_id": None} for folder in (TARGET, DRAFTER)
     ]
     monkeypatch.setitem(shapes.SHAPES, "tiny", configs)
+    hybrid = LAYERS | {"architectures": ["Qwen3_5ForCausalLM"], "rms_norm_eps": 1e-6, "rope_theta": 1e6}
+    monkeypatch.setitem(shapes.SHAPES, "tiny hybrid", (hybrid | {"linear_conv_kernel_dim": 4}, configs[1]))
 
 
 def results_in(folder):
@@ -66,9 +69,15 @@ def test_prompts_are_padded_to_the_context_and_keep_their_question(kit):
     assert (len(prompt), kit.tokenizer.decode(prompt).endswith("\n\nWhy?\nassistant\n")) == (500, True)
 
 
-def test_shapes_force_eight_accepted_drafts_and_report_only_times(dspine, tmp_path, tiny_shapes):
+def test_shapes_that_cannot_fit_are_refused_at_once(dspine, monkeypatch):
+    monkeypatch.setattr("dspine_runtime.memory.host_memory", lambda: 64e9)
+    assert "need 108 GB in float32" in dspine("bench", "--shapes", "qwen3.8-27b", "--device", "cpu")[2]
+
+
+@pytest.mark.parametrize("name", ["tiny", "tiny hybrid"])
+def test_shapes_force_eight_accepted_drafts_and_report_only_times(dspine, tmp_path, tiny_shapes, name):
     options = ["--context", 50, "--max-tokens", 28, "--max-draft-tokens", 63, "--output", tmp_path, "--device", "cpu"]
-    assert dspine("bench", "--shapes", "tiny", *options)[0] == 0
+    assert dspine("bench", "--shapes", name, *options)[0] == 0
     results = results_in(tmp_path)
     assert [results[mode, 1]["rounds"] for mode in ("off", "chain", "tree")] == [27, 3, 3]
     assert all(x["time_per_round"] and not (x["acceptance_length"] or x["tokens_per_second"]) for x in results.values())
@@ -86,9 +95,18 @@ def test_a_bad_option_is_named(dspine, arguments, named):
 
 
 def test_the_script_for_the_gpu_targets_runs_on_tiny_shapes(tiny_shapes, monkeypatch, tmp_path, capsys):
-    for name, value in {"SHAPES": "tiny", "CONTEXT": 32, "PREFILL": 128, "LONG": 300, "BATCH": 2, "TOKENS": 20}.items():
+    for name, value in {
+        "SHAPES": "tiny",
+        "HYBRID": "tiny hybrid",
+        "CONTEXT": 32,
+        "PREFILL": 128,
+        "LONG": 300,
+        "BATCH": 2,
+        "TOKENS": 20,
+    }.items():
         monkeypatch.setattr(gpu_targets, name, value)
     monkeypatch.setattr(gpu_targets, "obstacle", lambda *_: "left out")
     gpu_targets.main(tmp_path)
     out = capsys.readouterr().out
+    assert "27B round" in out and "its tables" in out
     assert all(what in out for what in ("plain step", "FP8 target", "all injections", "top-p", "pass, torch backend"))

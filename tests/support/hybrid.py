@@ -7,7 +7,7 @@ import torch
 
 from .kit import TARGET
 
-_LAYERS = {
+LAYERS = {
     "vocab_size": 272,
     "hidden_size": 96,
     "intermediate_size": 64,
@@ -31,7 +31,7 @@ def save_hybrid(folder, *, multimodal=False, rope=None, **options):
     rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]} | (
         rope or {}
     )
-    settings = _LAYERS | options | {"rope_parameters": rope}
+    settings = LAYERS | options | {"rope_parameters": rope}
     torch.manual_seed(0)
     if multimodal:
         config = transformers.Qwen3_5Config(text_config=settings, vision_config=_VISION)
