@@ -49,7 +49,7 @@ def show(what: str, found: float, target: float | None = None, unit: str = "ms")
 
 
 def run_benchmark(
-    modes: list[str], points: list[tuple[int, int]], output: Path, shapes: str = SHAPES, **options: object
+    modes: list[str], points: list[tuple[int, int]], output: Path, shapes: str, **options: object
 ) -> Report:
     """Each point is (concurrency, context)."""
     pair = synthetic.random_pair(shapes)
@@ -64,7 +64,7 @@ def run_benchmark(
 
 def whole_rounds(output: Path) -> None:
     points = [(1, CONTEXT), (1, PREFILL), (1, LONG), (BATCH, CONTEXT)]
-    report = run_benchmark(["off", "chain", "tree"], points, output / "bfloat16.json", max_draft_tokens=63)
+    report = run_benchmark(["off", "chain", "tree"], points, output / "bfloat16.json", SHAPES, max_draft_tokens=63)
     print(presentation.as_text(report))
     found = {(x.name, x.concurrency, x.context): x for x in report.results}
     tree = found["tree", 1, CONTEXT]
@@ -75,7 +75,7 @@ def whole_rounds(output: Path) -> None:
     show(f"prefill of {PREFILL}", 1000 * found["tree", 1, PREFILL].time_to_first_token)
     for mode in ("off", "chain"):
         show(f"{mode}, a round at concurrency {BATCH}", 1000 * sum(found[mode, BATCH, CONTEXT].stages.values()))
-    narrow = run_benchmark(["tree"], points[:1], output / "fp8.json", max_draft_tokens=63, quantization="fp8")
+    narrow = run_benchmark(["tree"], points[:1], output / "fp8.json", SHAPES, max_draft_tokens=63, quantization="fp8")
     show("round of 64 rows, FP8 target", 1000 * narrow.results[0].time_per_round, 4.2)
 
 
