@@ -33,12 +33,10 @@ class LanguageDrafter:
         self.config, self.model, self.grower, self.depth = config, model, grower, grower.depth
         self.calibration = grower.calibration if grower.calibration.learns else None
         self.pools = allocate_pools(config.decoder, limits.pages, limits.page_size, model.embedding)
-        self._limits, self._vocabulary, self._layer_pools = (
-            limits,
-            min(vocabulary, config.decoder.vocabulary),
-            self.pools.unbind(),
-        )
+        self._limits, self._vocabulary = limits, min(vocabulary, config.decoder.vocabulary)
+        self._layer_pools = self.pools.unbind()
         self._read = torch.zeros(limits.max_batch_size + 1, dtype=torch.int32, device=self.pools.device)
+        """By slot, the tokens in its cache."""
         self.fixed_shapes = self.pools.is_cuda or is_traced(self.pools)
 
     def observe(self, state: SlotState, seen: Seen) -> None:
@@ -79,15 +77,9 @@ class LanguageDrafter:
     def _run(self, tokens: Tensor, batch: Batch, starts: Tensor, sizes: Tensor) -> Tensor:
         """Cache the first `sizes` of each request's `tokens`. Returns the head's input at the last of each."""
         chain = (torch.arange(tokens.shape[1], dtype=torch.int32, device=tokens.device) - 1).clamp(min=0)
+        trees = tokens.clamp(max=self._vocabulary - 1), chain.expand_as(tokens), sizes
         packed, _, positions, _, cells, spans, bounds = pack_trees(
-            *(
-                tokens.clamp(max=self._vocabulary - 1),
-                chain.expand_as(tokens),
-                sizes,
-                starts,
-                batch.slots,
-                batch.page_table,
-            ),
+            *(*trees, starts, batch.slots, batch.page_table),
             rows=tokens.numel() if self.fixed_shapes else max(int(sizes.sum()), 1),
             page_size=self._limits.page_size,
         )

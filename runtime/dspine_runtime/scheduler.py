@@ -113,9 +113,8 @@ class Scheduler:
             if start < end and not seat.request.finished:
                 snapshot = None
                 if self._snapshots and end in seat.cuts:
-                    snapshot = self._snapshots.take(
-                        seat.request.page_keys[seat.cuts.pop(0) // self.limits.page_size - 1]
-                    )
+                    pages = seat.cuts.pop(0) // self.limits.page_size
+                    snapshot = self._snapshots.take(seat.request.page_keys[pages - 1])
                 chunks.append(Chunk(seat, start, end, snapshot))
                 seat.prefilled, budget = end, budget - (end - start)
         return chunks

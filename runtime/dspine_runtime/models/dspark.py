@@ -58,11 +58,9 @@ class DSparkGraph(DFlashGraph):
         """The logit that a row's draft is accepted if its parent is."""
         width = hidden.shape[-1]
         logits = (hidden.float() * self.judge[:width]).sum(-1) + self.judge_bias
-        return (
-            logits + (codes.float() * self.judge[width:]).sum(-1)
-            if codes is not None and len(self.judge) > width
-            else logits
-        )
+        if codes is None or len(self.judge) == width:
+            return logits
+        return logits + (codes.float() * self.judge[width:]).sum(-1)
 
     def _walk(self, hidden: Tensor, anchors: Tensor, tables: Tables) -> tuple[Tensor, Tensor]:
         """Follow the paper's greedy chain over the whole vocabulary, and score its rivals along the way.

@@ -75,10 +75,8 @@ class RemoteEngine(Engine):
     def _plan(self, seats: Sequence[Seat]) -> Plan:
         self._planned = time.perf_counter()
         sessions, depth, self._parallel = self._sessions, self._drafter.depth, self.pacer.next_is_parallel()
-        requests, patience = (
-            [x.request for x in seats if x.request.params.speculation],
-            self.pacer.patience(self._parallel),
-        )
+        requests = [seat.request for seat in seats if seat.request.params.speculation]
+        patience = self.pacer.patience(self._parallel)
         sessions.collect(requests, patience)
         if not self._parallel:
             sessions.ask([request for request in requests if not sessions.drafts(request)], depth, {})

@@ -91,11 +91,8 @@ class Link:
         import urllib3
 
         self._url, self._tokenizer, self._vocabulary = url, tokenizer, vocabulary
-        key, self._timeouts = (
-            _key(),
-            [urllib3.Timeout(connect=_PROBE_SECONDS, read=x) for x in (_PROBE_SECONDS, _REPLY_SECONDS)],
-        )
-        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        self._timeouts = [urllib3.Timeout(connect=_PROBE_SECONDS, read=x) for x in (_PROBE_SECONDS, _REPLY_SECONDS)]
+        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if (key := _key()) else {})
         self._pool = urllib3.PoolManager(1, headers, maxsize=_MOST_CALLS, retries=False)
         self._room, self._up, self._warned = threading.Semaphore(_MOST_CALLS), False, dict[object, float]()
         self._pause, self._probe = longer_pause(0), self.send([], [])
