@@ -44,10 +44,8 @@ def compare(folder: Path) -> None:
     """In float32, which the ONNX evaluator needs."""
     read = PAIR.draft.files.reader(CPU, torch.float32)
     head = PAIR.target.files.reader(CPU, torch.float32)("lm_head.weight")
-    tables, graphs = (
-        make_tables(CONFIG, read, head, (head,)),
-        [x(CONFIG, read, LIMITS) for x in (context_graph, block_graph)],
-    )
+    tables = make_tables(CONFIG, read, head, (head,))
+    graphs = [x(CONFIG, read, LIMITS) for x in (context_graph, block_graph)]
     print(f"tables: {(size_of(tables.inputs) - size_of([head])) / 2e9:.2f} GB in bfloat16", flush=True)
 
     def exported(graph: Graph) -> Callable[..., object]:

@@ -62,10 +62,8 @@ def as_text(trades: Sequence[Trade]) -> str:
 def _trade(
     threshold: float | None, seconds: float, batches: int, found: list[CompletionOutput], own: list[CompletionOutput]
 ) -> Trade:
-    tokens, kept = (
-        sum(x.length for x in found),
-        [x.prefix_verification.kept if x.prefix_verification else 0 for x in found],
-    )
+    tokens = sum(x.length for x in found)
+    kept = [x.prefix_verification.kept if x.prefix_verification else 0 for x in found]
     whole = fmean(count == x.length for count, x in zip(kept, found))
     same_text = fmean(a.text == b.text for a, b in zip(found, own))
     same_number = fmean(_last_number(a.text) == _last_number(b.text) for a, b in zip(found, own))

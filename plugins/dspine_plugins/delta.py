@@ -199,10 +199,8 @@ def _unit(x: Tensor, dim: int) -> Tensor:
 
 def _replay(sizes: DeltaSizes, state: Tensor, log: Tensor) -> None:
     """`log` is [..., path, ...], with the same leading axes as `state`."""
-    (memory, recent), (inputs, keys, written, decay) = (
-        sizes.view_state(state),
-        log.split_with_sizes(sizes.log_parts, -1),
-    )
+    memory, recent = sizes.view_state(state)
+    inputs, keys, written, decay = log.split_with_sizes(sizes.log_parts, -1)
     last = decay[..., -1:, :]
     written = written.unflatten(-1, (sizes.value_heads, -1)) * (last - decay).exp()[..., None]
     memory.mul_(last.mT.exp()[..., None]).add_(written.movedim(-3, -1) @ sizes.by_value_head(keys))

@@ -34,10 +34,8 @@ def judged(threshold, full=None, **params):
 
 def test_each_score_equals_a_separate_pass_over_that_prefix(llm):
     transformers = pytest.importorskip("transformers")
-    model, output = (
-        transformers.AutoModelForCausalLM.from_pretrained(TARGET, dtype=torch.float32),
-        llm.generate(J, judged(0, ignore_eos=True, max_tokens=70)).outputs[0],
-    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(TARGET, dtype=torch.float32)
+    output = llm.generate(J, judged(0, ignore_eos=True, max_tokens=70)).outputs[0]
     suffix = llm.tokenizer.encode(f"<|im_end|>\n<|im_start|>user\n{QUESTION}<|im_end|>\n<|im_start|>assistant\n", 999)
     (yes, no), scores = llm.tokenizer.encode("YN", 9), output.prefix_verification.scores
     assert len(scores) > 3 and max(scores.values()) - min(scores.values()) > 0.01

@@ -111,10 +111,8 @@ class BlockGraph(nn.Module):
     def first_pass(self, block: Block, close: Close | None = None) -> tuple[Tensor, ...]:
         """The head's input at the rows that draft, [requests, depth, hidden], and the last layer's notes."""
         shape, stream = block.embeddings.shape, block.embeddings
-        x, rotation = (
-            rms_norm(stream, self.layers.first_norm, eps=self.config.decoder.eps),
-            block.rotation.flatten(0, 1),
-        )
+        x = rms_norm(stream, self.layers.first_norm, eps=self.config.decoder.eps)
+        rotation = block.rotation.flatten(0, 1)
         for index, (layer, layout, pool) in enumerate(zip(self.layers, block.layouts, block.pools)):
             x, stream = layer(x.flatten(0, 1), stream.flatten(0, 1), rotation, layout, pool)
             x, stream, *notes = (close or self.close)(index, x.view(shape), stream.view(shape))
