@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 _KNEES = (4, 16, 64, 128, 256)  # Row counts past which a row may cost more, as arithmetic overtakes reading weights.
+_CONTEXT_KNEE = 256  # Past this a token of context may cost more, as a request's keys outgrow the processor's cache.
 
 
 class Costs:
@@ -28,4 +29,5 @@ class Costs:
 def _terms(*sizes: ArrayLike) -> np.ndarray:
     requests, rows, drafting, context = np.broadcast_arrays(*(np.asarray(size, float) for size in sizes))
     verify = [np.ones_like(rows), requests, rows, *(np.maximum(rows - knee, 0) for knee in _KNEES)]
-    return np.stack([*verify, drafting, drafting * requests, context * requests, context * rows], -1)
+    reading = [context * requests, np.maximum(context - _CONTEXT_KNEE, 0) * requests, context * rows]
+    return np.stack([*verify, drafting, drafting * requests, *reading], -1)

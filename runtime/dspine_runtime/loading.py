@@ -31,7 +31,7 @@ from .models.linear import Linear, as_matrix, pack_weights
 from .models.target import Target
 from .options import Options
 from .prefixes.engine import PrefixEngine
-from .rehearsal import time_rounds
+from .rehearsal import CONTEXTS, time_rounds
 from .remote.engine import RemoteEngine
 from .remote.link import Link
 from .runner import Runner
@@ -166,5 +166,5 @@ def _weights(target: Target, *others: nn.Module) -> list[torch.Tensor]:
 def _costs(identity: Any, runner: Runner) -> Costs:
     """Rounds of other sizes are measured if the limits differ, so they are part of what is looked up."""
     limits = runner.decoder.limits
-    key = identity, limits.max_batch_size, min(limits.capacity, 2048)
+    key = identity, CONTEXTS, limits.max_batch_size, min(limits.capacity, 2048)
     return Costs(measured_once("costs", key, runner.decoder.state.device, lambda: time_rounds(runner)))

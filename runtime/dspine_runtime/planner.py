@@ -24,7 +24,7 @@ from .shapes import RoundShape, RoundShapes
 TREES = 16  # The forecast comes from this many of the latest trees, or from four rounds of them.
 LEAST_TREES = 3  # Drafting goes on until there are this many to judge by.
 MARGIN = 1.05  # Drafting must be expected to win by this much, since the forecast is rough.
-MEMORY = 12.0  # Trust in the drafter's own chances reflects about this many drafts that it expected to be accepted.
+MEMORY = 12.0  # Trust in the drafter's chances reflects about this many drafts a request that it expected to pass.
 PAUSES = (16, 64, 256)  # Plain rounds before drafting is tried afresh, for the first, second and later times in a row.
 WORTH_TRYING = 1.25  # Where a good drafter would win by less, every pause is the longest.
 SETTLED = 16  # Drafting rounds after which the next pause is the first again.
@@ -62,9 +62,10 @@ class Planner:
     def __init__(self, shapes: RoundShapes, costs: Costs, padded: bool) -> None:
         self._shapes, self._costs, self._padded = shapes, costs, padded
         self._trees: deque[np.ndarray] = deque(maxlen=MAX_BATCH_SIZE)
-        self._good = 0.85 / np.arange(1, shapes.nodes) ** 0.8  # A good drafter's chances.
+        self._good = 0.9 / np.arange(1, shapes.nodes) ** 0.6  # A good drafter's chances.
         # Recent drafts. Their ratio is how far the drafter's chances are trusted.
         self._accepted = self._expected = 1.0
+        self._drafters = 1  # In the latest round that had any.
         self._streak = 0  # Drafting rounds in a row.
         self._pauses = 0  # Pauses since drafting last settled.
         self._pause: _Pause | None = None
@@ -72,7 +73,7 @@ class Planner:
     def record(self, gain: Gain) -> None:
         if gain.chances is not None:
             expected = float(gain.chances[: gain.drafted].sum())
-            kept = math.exp(-expected / MEMORY)
+            kept = math.exp(-expected / (MEMORY * self._drafters))
             self._accepted, self._expected = kept * self._accepted + gain.accepted, kept * self._expected + expected
             self._trees.append(gain.chances)
 
@@ -85,6 +86,7 @@ class Planner:
         plain, pause = Plan(RoundShape.plain(load.size)), self._pause
         if not load.drafters:
             return plain
+        self._drafters = load.drafters
         if pause:
             pause.rounds += 1
             if pause.rounds >= pause.length:  # The forecast is stale.

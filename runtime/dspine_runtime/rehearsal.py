@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
+from statistics import median
 
 import torch
 
@@ -12,7 +13,8 @@ from .decoder import Decoder
 from .measurements import time_calls
 from .runner import Runner
 
-SHORT, LONG = 32, 1024  # Context lengths.
+CONTEXTS = (32, 256, 1024)
+_CPU_BATCH = 32
 
 
 @contextlib.contextmanager
@@ -46,17 +48,18 @@ def time_rounds(runner: Runner) -> list[tuple[float, ...]]:
     decoder = runner.decoder
     timings: list[tuple[float, ...]] = []
     most, on_gpu = decoder.limits.max_batch_size, decoder.state.device.type == "cuda"
-    short, long = (max(min(length, decoder.limits.capacity - runner.shapes.nodes), 1) for length in (SHORT, LONG))
+    contexts = [max(min(length, decoder.limits.capacity - runner.shapes.nodes), 1) for length in CONTEXTS]
 
     def measure() -> None:
-        for requests in sorted({1, min(8, most), most if on_gpu else 1}):
+        for requests in sorted({1, min(8, most), most if on_gpu else min(_CPU_BATCH, most)}):
             # On the CPU, time grows in proportion well before the largest budgets, which would take seconds.
-            shapes = [shape for shape in runner.shapes.for_batch(requests) if on_gpu or shape.rows <= 64]
-            for context, timed in ((short, shapes), (long, shapes[:: 2 if on_gpu or requests == 1 else len(shapes)])):
+            shapes = [x for x in runner.shapes.for_batch(requests) if on_gpu or x.rows <= max(64, 4 * requests)]
+            longest = shapes[::2] if on_gpu or requests == 1 else shapes[: requests <= 8]
+            for context, timed in zip(contexts, (shapes[:1], shapes, longest)):
                 with rehearsal(decoder, requests, context) as reset:
                     for shape in timed:
                         run = partial(runner.run_round, range(1, requests + 1), shape)
-                        seconds = min(time_calls(run, decoder.state.device, 3, reset))
+                        seconds = median(time_calls(run, decoder.state.device, 3, reset))
                         timings.append((requests, shape.rows, shape.nodes > 1, context, seconds))
 
     runner.do(measure)
