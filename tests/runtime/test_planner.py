@@ -115,6 +115,15 @@ def test_a_drafter_that_is_always_wrong_costs_under_three_percent():
     assert spent < 1.03 * len(rounds) * CPU_LIKE.seconds(1, 1, False, 0)
 
 
+def test_one_unlucky_round_of_a_batch_does_not_pause_a_good_drafter():
+    chooser, chances = Planner(RoundShapes(8, adaptive=True), CPU_LIKE, padded=False), 0.8 ** np.arange(1, 8)
+    for accepted in [3] * 10 + [0]:
+        chooser.plan(Load(4, 4, 4, 100))
+        for _ in range(4):
+            chooser.record(Gain([0], accepted=accepted, drafted=7, chances=chances))
+    assert chooser.plan(Load(4, 4, 4, 100)).shape.rows > 4
+
+
 def drive(chooser, costs, chances, accepted, rounds):
     """One request whose every tree claims `chances`. Returns each round's rows, and the speed if none is accepted."""
     rows = []
