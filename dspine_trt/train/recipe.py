@@ -114,7 +114,7 @@ class Recipe:
         in_time = math.inf if self.on_gpu else 16 + (self.options.seconds or math.inf) / 8
         requests = int(max(min(256, in_time, tokens / self.style.max_tokens / 4), 8))
         if delta := self.checkpoints.target.config.decoder.delta:  # Each has a recurrent state.
-            requests = max(min(requests, self._memory // 16 // (4 * len(delta.layers) * delta.state_size)), 1)
+            requests = max(min(requests, self._memory // 16 // delta.state_bytes), 1)
         prefill = DEFAULT_NUM_TOKENS if self.on_gpu else CPU_NUM_TOKENS
         return {"max_batch_size": requests, "max_seq_len": self.max_seq_len, "max_num_tokens": prefill}
 

@@ -34,6 +34,10 @@ class DeltaSizes(NamedTuple):
     value_dim: int
     width: int
 
+    @classmethod
+    def of(cls, conv: Tensor, rates: Tensor, norm: Tensor, key_heads: int, key_dim: int) -> "DeltaSizes":
+        return cls(key_heads, key_dim, rates.shape[1], len(norm), conv.shape[1])
+
     @property
     def keys(self) -> int:
         return self.key_heads * self.key_dim
@@ -83,7 +87,7 @@ def delta_chains(
     eps: float,
 ) -> Tensor:
     """Prefill and plain decoding: each request's rows follow one another, and its state moves past them all."""
-    sizes = DeltaSizes(key_heads, key_dim, rates.shape[1], len(norm), conv.shape[1])
+    sizes = DeltaSizes.of(conv, rates, norm, key_heads, key_dim)
     out = projected.new_zeros(len(projected), sizes.values)
     for (first, end), slot in zip(bounds.tolist(), slots.tolist()):
         for start in range(first, end, _CHUNK):
@@ -117,7 +121,7 @@ def delta_trees(
 
     What is not finite in `projected` counts as zero, and the rows that see it give NaN. It harms no other.
     """
-    sizes = DeltaSizes(key_heads, key_dim, rates.shape[1], len(norm), conv.shape[1])
+    sizes = DeltaSizes.of(conv, rates, norm, key_heads, key_dim)
     out = projected.new_zeros(len(projected), sizes.values)
     for (first, end), slot in zip(bounds.tolist(), slots.tolist()):
         if first < end:

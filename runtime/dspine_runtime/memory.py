@@ -65,7 +65,7 @@ def fit_cache(
     wanted, extras = min(asked or math.inf, full_cache_tokens(sizes)), dict[str, Any]()
 
     if delta := models[0].delta:
-        state_bytes, kept = 4 * len(delta.layers) * delta.state_size, sizes.get("prefix_cache_tokens", wanted)
+        state_bytes, kept = delta.state_bytes, sizes.get("prefix_cache_tokens", wanted)
         spare -= (sizes["max_batch_size"] + 1) * state_bytes
         room = min(SNAPSHOT_SHARE * spare, prefix_bytes) // state_bytes
         extras |= {"recurrent": True, "snapshots": int(max(min(room, kept // (SPACING * PAGE_SIZE)), 0))}

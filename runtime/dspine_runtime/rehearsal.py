@@ -14,7 +14,7 @@ from .measurements import time_calls
 from .runner import Runner
 
 CONTEXTS = (32, 256, 1024)
-_CPU_BATCH = 32
+_SMALL_BATCH, _CPU_BATCH = 8, 32
 
 
 @contextlib.contextmanager
@@ -51,10 +51,10 @@ def time_rounds(runner: Runner) -> list[tuple[float, ...]]:
     contexts = [max(min(length, decoder.limits.capacity - runner.shapes.nodes), 1) for length in CONTEXTS]
 
     def measure() -> None:
-        for requests in sorted({1, min(8, most), most if on_gpu else min(_CPU_BATCH, most)}):
+        for requests in sorted({1, min(_SMALL_BATCH, most), most if on_gpu else min(_CPU_BATCH, most)}):
             # On the CPU, time grows in proportion well before the largest budgets, which would take seconds.
             shapes = [x for x in runner.shapes.for_batch(requests) if on_gpu or x.rows <= max(64, 4 * requests)]
-            longest = shapes[::2] if on_gpu or requests == 1 else shapes[: requests <= 8]
+            longest = shapes[::2] if on_gpu or requests == 1 else shapes[:1] if requests <= _SMALL_BATCH else []
             for context, timed in zip(contexts, (shapes[:1], shapes, longest)):
                 with rehearsal(decoder, requests, context) as reset:
                     for shape in timed:

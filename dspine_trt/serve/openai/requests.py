@@ -106,9 +106,8 @@ def _messages(messages: Any) -> list[Any]:
         if message.get("role") == "developer":
             message["role"] = "system"
         for call in calls if isinstance(calls := message.get("tool_calls"), list) else ():
-            with contextlib.suppress(
-                TypeError, KeyError, ValueError, RecursionError
-            ):  # The template is left to judge it.
+            # What is malformed is left for the template to judge.
+            with contextlib.suppress(TypeError, KeyError, ValueError, RecursionError):
                 call["function"]["arguments"] = json.loads(call["function"]["arguments"])
     return messages
 

@@ -171,7 +171,7 @@ def launch(
     projected, conv, rates, norm, state, bounds, slots = inputs[:7]
     parents, spans, log = inputs[7:] if nodes else (None, None, None)
     convolved, broken, mixes = workspace
-    sizes = DeltaSizes(key_heads, key_dim, rates.shape[1], len(norm), conv.shape[1])
+    sizes = DeltaSizes.of(conv, rates, norm, key_heads, key_dim)
     (rows, columns), requests = projected.shape, len(bounds)
     convolve(sizes, projected, conv, state, bounds, slots, parents, log, convolved, broken)
 

@@ -19,6 +19,11 @@ class DeltaConfig:
         """The float32 that one layer keeps for one sequence."""
         return sum(self.sizes.state_parts)
 
+    @property
+    def state_bytes(self) -> int:
+        """What all layers keep for one sequence."""
+        return 4 * len(self.layers) * self.state_size
+
     def tensor_shapes(self, hidden: int) -> dict[str, tuple[int, ...]]:
         sizes = self.sizes
         projections = {"qkv": sizes.channels, "z": sizes.values, "b": sizes.value_heads, "a": sizes.value_heads}
