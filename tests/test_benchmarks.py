@@ -2,7 +2,7 @@ import pytest
 
 pytest.importorskip("gguf")
 
-from benchmarks.llama_cpp import missing_instructions
+from benchmarks.llama_server import missing_instructions
 
 AVX2_CPU = {"avx2": True, "fma3": True, "f16c": True, "avx512_f": False}
 AVX512_CPU = AVX2_CPU | {"avx512_f": True, "avx512_bf16": True}

@@ -1,4 +1,4 @@
-"""Matrix multiplication on a CPU by weights of 16 or 8 bits, which are converted to float32 only in registers.
+"""Matrix multiplication on a CPU by weights of 16 or 8 bits, which are widened only in registers.
 
 A few tokens take as long as reading the weights does, so smaller weights are faster. They are stored in panels: each
 holds a few adjacent outputs for every input, and is read from start to end.
@@ -10,20 +10,42 @@ from torch import Tensor
 
 from .operator import operator
 
-PANEL_DTYPES = (torch.bfloat16, torch.float16, torch.int8)
+PANEL_DTYPES = (torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int8)
+INT16_LIMIT = 32_000
+INT16_SUM_LIMIT = 16_000_000
+"""If the magnitudes of a token's rounded inputs add up to about this, no sum of products can overflow an int32."""
 
 
-@operator(shapes=lambda x, panels, scales: [(*x[:-1], scales[0])])
+@operator(shapes=lambda x, panels, scales: [(*x[:-1], scales[1])])
 def panel_linear(x: Tensor, panels: Tensor, scales: Tensor) -> Tensor:
-    """Return `x @ weight.T * scales`, in float32. `panels` is from `to_panels`, and `scales` is [outputs].
+    """Return `x @ weight.T`, computed in float32. Only a CPU uses this format, so it has no Triton kernel.
 
-    Only a CPU uses this format, so it has no Triton kernel.
+    `panels` is from `to_panels`. `scales` [groups, outputs] has a factor for each output and each equal part of the
+    inputs. For int8 weights, `x` is first rounded to 16 bits, since a CPU multiplies such integers twice as fast.
     """
-    weight = panels.transpose(1, 2).flatten(0, 1)[: len(scales)]
-    return (F.linear(x.float(), weight.float()) * scales).to(x.dtype)
+    groups, outputs = scales.shape
+    weight = panels.transpose(1, 2).flatten(0, 1)[:outputs].float().view(outputs, groups, -1)
+    inputs = round_to_int16(x.float()) if panels.dtype == torch.int8 else x.float()
+    return F.linear(inputs, (weight * scales.T[..., None]).flatten(1)).to(x.dtype)
+
+
+def round_to_int16(x: Tensor) -> Tensor:
+    """Round each token's values to multiples of one step, of which an int16 can count enough."""
+    magnitudes = x.abs()
+    steps = torch.maximum(magnitudes.amax(-1) / INT16_LIMIT, magnitudes.sum(-1) / INT16_SUM_LIMIT)[..., None]
+    return torch.where(steps == 0, 0, (x / steps).round() * steps)
 
 
 def to_panels(weight: Tensor, width: int) -> Tensor:
-    """Rearrange a weight [outputs, inputs] to [panels, inputs, width]. The last panel is padded with zeros."""
-    padded = F.pad(weight, (0, 0, 0, -len(weight) % width))
-    return padded.unflatten(0, (-1, width)).transpose(1, 2).contiguous()
+    """Rearrange a weight [outputs, inputs] to [panels, steps, width, inputs a step], padded with zeros.
+
+    A step takes one input, or two if the weights are int8.
+    """
+    inputs_a_step = 2 if weight.dtype == torch.int8 else 1
+    if padding := -len(weight) % width:
+        weight = torch.cat((weight, weight.new_zeros(padding, weight.shape[1])))
+    return weight.unflatten(1, (-1, inputs_a_step)).unflatten(0, (-1, width)).transpose(1, 2).contiguous()
+
+
+def panel_in_features(panels: Tensor) -> int:
+    return panels.shape[1] * panels.shape[3]

@@ -5,6 +5,7 @@ Each request's settings are stored at its request index, in `sampling_metadata` 
 position p choose the token at position p + 1.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -80,16 +81,31 @@ def sample(
     `allowed` [tokens, bytes] (uint8) is a grammar's bitmask, in which token id i has bit i % 8 of byte i // 8. The last
     six inputs are the fields of `Adjustments`, and are given all together or not at all.
     """
-    adjustments: Any = Adjustments._make((tokens, parents, bias, counts, prompt_mask, stops))
-    token_ids = []
+    adjustments = tokens, parents, bias, counts, prompt_mask, stops
+    token_ids = [
+        _choose(values, positions[chunk], token_to_req[chunk], sampling_metadata, seeds, greedy)
+        for chunk, values in adjusted_chunks(logits, positions, token_to_req, sampling_metadata, allowed, *adjustments)
+    ]
+    return torch.cat(token_ids)
+
+
+def adjusted_chunks(
+    logits: Tensor,
+    positions: Tensor,
+    token_to_req: Tensor,
+    sampling_metadata: Tensor,
+    allowed: Tensor | None = None,
+    *adjustments: Any,
+) -> Iterator[tuple[slice, Tensor]]:
+    """Yield each chunk of the tokens, and its logits after any `Adjustments` and any grammar's bitmask."""
     for chunk in logit_chunks(logits):
         values = logits[chunk]
-        if tokens is not None:
-            values = _adjust(values, chunk, positions[chunk], token_to_req[chunk], sampling_metadata, adjustments)
+        if adjustments and adjustments[0] is not None:
+            fields = Adjustments(*adjustments)
+            values = _adjust(values, chunk, positions[chunk], token_to_req[chunk], sampling_metadata, fields)
         if allowed is not None:
             values = _apply_bitmask(values, allowed[chunk])
-        token_ids.append(_choose(values, positions[chunk], token_to_req[chunk], sampling_metadata, seeds, greedy))
-    return torch.cat(token_ids)
+        yield chunk, values
 
 
 def logit_chunks(logits: Tensor) -> list[slice]:

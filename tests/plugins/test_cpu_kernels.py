@@ -1,17 +1,20 @@
 """Each CPU kernel against its reference, on the Triton kernels' cases and on weights in panels."""
 
 import math
+import random
 
 import numba
 import numpy as np
 import pytest
 import torch
 
+from dspine_plugins.attention import paged_attention
 from dspine_plugins.cpu_kernels.intrinsics import exp_of_negative
 from dspine_plugins.cpu_kernels.panel_gemm import PANEL_WIDTH
 from dspine_plugins.panel_gemm import PANEL_DTYPES, panel_linear, to_panels
+from dspine_runtime.layers.attention_metadata import prefill_metadata, tree_metadata
 
-from .cases import CASES, FULL_SIZE_CASES, as_tuple, assert_matches, make_case
+from .cases import CASES, FULL_SIZE_CASES, INDIFFERENT_TO_DTYPE, as_tuple, assert_matches, make_case
 
 EVERY_CASE = [
     pytest.param(operator, name, id=f"{operator.name}-{name}")
@@ -20,6 +23,7 @@ EVERY_CASE = [
     for name in cases
     if operator.cpu_kernel
 ]
+WITH_DTYPES = [operator for operator in CASES if operator.cpu_kernel and operator not in INDIFFERENT_TO_DTYPE]
 
 
 @pytest.fixture(params=[1, 3], ids=lambda count: f"{count} threads")
@@ -42,29 +46,79 @@ def test_kernel_matches_reference(operator, name, threads):
             assert_matches(tensor, right, torch.float32)
 
 
-@pytest.mark.parametrize(("operator", "name"), EVERY_CASE[:: len(EVERY_CASE) // 8])
+@pytest.mark.parametrize(("operator", "name"), [(operator, next(iter(CASES[operator]))) for operator in WITH_DTYPES])
 def test_bfloat16_activations_run_the_reference(operator, name):
     assert operator.choose(make_case(operator, name, torch.bfloat16)[0]) == "reference"
 
 
-def random_weights(outputs, inputs, dtype):
+def random_weights(outputs, inputs, dtype, groups=1):
     weight = (40 * torch.randn(outputs, inputs)).clamp(-127, 127).to(dtype)
-    return weight, torch.rand(outputs) + 0.5
+    return weight, torch.rand(groups, outputs) + 0.5
 
 
 @pytest.mark.parametrize("dtype", PANEL_DTYPES)
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (70, 33), (576, 1536), (40, 9000)])
-def test_a_token_has_the_right_product_with_the_same_bits_beside_any_others(dtype, outputs, inputs, threads):
+@pytest.mark.parametrize(("outputs", "inputs", "groups"), [(1, 2, 1), (70, 34, 1), (576, 1536, 12), (40, 9000, 1)])
+def test_a_token_has_the_right_product_with_the_same_bits_beside_any_others(dtype, outputs, inputs, groups, threads):
     torch.manual_seed(0)
-    weight, scales = random_weights(outputs, inputs, dtype)
+    weight, scales = random_weights(outputs, inputs, dtype, groups)
     panels, x = to_panels(weight, PANEL_WIDTH), torch.randn(150, inputs)
     assert panel_linear.choose((x, panels, scales)) == "cpu_kernel"
     whole = panel_linear(x, panels, scales)
-    exact = (x.double() @ weight.double().T * scales).float()
-    assert_matches(whole, exact, torch.float32)
-    assert_matches(panel_linear.reference(x, panels, scales), exact, torch.float32)
+    exact = (x.double() @ (weight.double() * scales.T.repeat_interleave(inputs // groups, 1)).T).float()
+    tolerance = (3e-4 if dtype == torch.int8 else 2e-5) * float(exact.abs().max())
+    torch.testing.assert_close(whole, exact, rtol=0, atol=tolerance)
+    assert_matches(whole, panel_linear.reference(x, panels, scales), torch.float32)
     for count in [*range(15), 25]:
         assert panel_linear(x[3 : 3 + count], panels, scales).equal(whole[3 : 3 + count])
+
+
+def test_every_finite_fp8_value_is_read_exactly():
+    values = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)
+    values = values[values.float().isfinite()]
+    found = panel_linear(torch.ones(1, 1), to_panels(values[:, None], PANEL_WIDTH), torch.ones(1, len(values)))
+    assert found[0].equal(values.float())
+
+
+def test_int8_sums_do_not_overflow_and_keep_zeros_and_nan_to_their_own_tokens():
+    inputs = 30_000
+    panels = to_panels(torch.full((3, inputs), -128, dtype=torch.int8), PANEL_WIDTH)
+    x = torch.ones(5, inputs) * torch.tensor([1, 0, 1, 1, 1e-42])[:, None]
+    x[2, 7], x[3, -1] = torch.nan, torch.inf
+    ones, zeros, nan, infinite, denormal = panel_linear(x, panels, torch.ones(1, 3))[:, 0].tolist()
+    assert ones == pytest.approx(-128 * inputs, rel=1e-3)
+    assert (zeros, math.isnan(nan), math.isfinite(infinite), abs(denormal) < 1e-30) == (0, True, False, True)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_attention_gives_a_token_the_same_bits_in_a_prefill_a_tree_and_a_plain_step(seed, threads):
+    """The text crosses the kernel's chunks of keys, and the tree has other branches between the path's nodes."""
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    kv_heads, group, dim, window = rng.choice([1, 3]), rng.choice([1, 4]), rng.choice([24, 64]), rng.choice([0, 0, 90])
+    context, depth = rng.choice([0, 120, 250]), 12
+    text = torch.randn(context + depth, kv_heads * (group + 2), dim)
+    kv_cache = torch.full((20, 16, 2, kv_heads, dim), torch.nan)
+    table = torch.arange(1, 20).int()[None]
+
+    def attend(qkv, metadata):
+        cached = int(metadata.context_lens)
+        kv_cache.fill_(torch.nan).flatten(0, 1)[16:][:cached] = text[:cached, -2 * kv_heads :].unflatten(1, (2, -1))
+        return paged_attention(qkv, kv_cache, metadata, window)
+
+    def tree(parents, cached):
+        parents, sizes, lens = (torch.tensor([values]).int() for values in (parents, len(parents), cached))
+        return tree_metadata(parents, parents, sizes, lens, sizes, table, num_tokens=int(sizes), page_size=16)[-1]
+
+    whole = attend(text, prefill_metadata(table, [0], [len(text)]))[context:]
+    assert attend(text[context:], prefill_metadata(table, [context], [depth])).equal(whole)
+    assert attend(text[-1:], tree([0], len(text) - 1)).equal(whole[-1:])
+    parents, path = [0], [0]
+    while len(path) < depth:
+        parents += [rng.randrange(len(parents)) for _ in range(rng.randrange(4))] + [path[-1]]
+        path.append(len(parents) - 1)
+    nodes = torch.randn(len(parents), *text.shape[1:])
+    nodes[path] = text[context:]
+    assert attend(nodes, tree(parents, context))[path].equal(whole)
 
 
 def test_exp_is_accurate_and_keeps_nan():

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .threads import COUNTER, NUM_TOKENS, REQUESTS, Launch, recording_launches, run_on_threads
+from .intrinsics import call, longs
+from .threads import BARRIER, COUNTER, NUM_TOKENS, REQUESTS, Kernel, Launch, recording_launches, take_arguments
 
 T = TypeVar("T")
 
@@ -39,18 +40,24 @@ class CpuGraph(Generic[T]):
         if any(launch.arguments[NUM_TOKENS] != num_tokens for launch in launches):
             raise NotRecordable("a kernel does not take each token once")
         self._arguments = _as_matrix(launches)
-        self._launches = [
-            (launch.function, arguments.ctypes.data, launch.work_per_token)
-            for launch, arguments in zip(launches, self._arguments)
-        ]
+        self._functions = np.array([launch.function for launch in launches], np.int64)
+        self._work_per_token = sum(launch.work_per_token for launch in launches)
 
     def replay(self, num_tokens: int, requests: int) -> None:
         self._arguments[:, COUNTER] = 0
         self._arguments[:, NUM_TOKENS] = num_tokens
         self._arguments[:, REQUESTS] = requests
-        threads = torch.get_num_threads()
-        for function, arguments, work_per_token in self._launches:
-            run_on_threads(function, arguments, work_per_token * num_tokens, threads)
+        tables = self._functions.ctypes.data, self._arguments.ctypes.data, *self._arguments.shape
+        _run_in_order.run(*tables, BARRIER, num_tokens=num_tokens, work_per_token=self._work_per_token)
+
+
+@Kernel
+def _run_in_order(arguments: Any) -> None:
+    """Every thread enters each kernel in turn, so a replay wakes the threads and releases the GIL only once."""
+    functions, all_arguments, num_launches, width, barrier = take_arguments(arguments, 5)
+    for launch in range(num_launches):
+        call(longs(functions)[launch], all_arguments + 8 * launch * width)
+        call(barrier, 0)
 
 
 class _ReusedMemory(TorchDispatchMode):
@@ -83,7 +90,7 @@ class _ReusedMemory(TorchDispatchMode):
     def _allocate(self, shape: list[int], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         free = self._free[size]
-        buffer = free.pop() if free else np.empty(size, np.uint8)
+        buffer = free.pop() if free else torch.empty(size, dtype=torch.uint8).numpy()  # PyTorch aligns it to a line.
         tensor = torch.frombuffer(buffer, dtype=dtype).view(shape)
         weakref.finalize(tensor.untyped_storage(), free.append, buffer).atexit = False
         return tensor

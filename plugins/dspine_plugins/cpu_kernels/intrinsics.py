@@ -1,4 +1,4 @@
-"""The machine-level steps that the kernels need and Numba lacks: raw pointers, atomics and fused multiply-add."""
+"""The machine-level steps that the kernels need and Numba lacks: raw memory, atomics and fused multiply-add."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +10,10 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-_, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+_, _CPU_NAME, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 HAS_AVX512 = "+avx512f" in _FEATURES
-LANES = 16 if HAS_AVX512 else 8
-"""The float32 values in one vector. On Arm, LLVM splits such a vector over two registers."""
+STREAMING_LOCALITY = 0 if _CPU_NAME.startswith("znver") else 2
+"""How weights are prefetched. AMD's cores read as fast without the last-level cache, which then keeps all else."""
 
 inline = njit(forceinline=True, error_model="numpy")
 """Decorates a helper of the kernels."""
@@ -36,45 +36,33 @@ def _pointer_to(element: Any) -> Callable[[int], Any]:
 
 
 floats = _pointer_to(types.float32)
+bools = _pointer_to(types.uint8)
+shorts = _pointer_to(types.int16)
 ints = _pointer_to(types.int32)
+longs = _pointer_to(types.int64)
+
+_aligned_alloc = types.ExternalFunction("aligned_alloc", types.int64(types.int64, types.int64))
+free = types.ExternalFunction("free", types.void(types.int64))
 
 
-def _in_place(combine: Callable[[Any, Any, Any], Any]) -> Callable[[int, int], None]:
-    """Make a function of two vectors' addresses, which stores their combination in the first."""
-
-    @intrinsic
-    def update(typing_context: Any, first: Any, second: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            pointer_type = ir.VectorType(ir.FloatType(), LANES).as_pointer()
-            pointers = [builder.inttoptr(address, pointer_type) for address in arguments]
-            vectors = [builder.load(pointer, align=4) for pointer in pointers]
-            builder.store(combine(builder, *vectors), pointers[0], align=4)
-            return context.get_dummy_value()
-
-        return types.none(types.int64, types.int64), generate
-
-    return update
+@inline
+def allocate(size: int) -> int:
+    """Return the address of `size` bytes that start a cache line. The caller must `free` it."""
+    return _aligned_alloc(64, (size + 63) & -64)
 
 
-vector_add = _in_place(lambda builder, a, b: builder.fadd(a, b))
-vector_subtract = _in_place(lambda builder, a, b: builder.fsub(a, b))
-vector_divide = _in_place(lambda builder, a, b: builder.fdiv(a, b))
-vector_max = _in_place(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", b, a), b, a))
-
-
-def emit_prefetch(builder: Any, pointer: Any) -> None:
-    """Ask for a line to be read into every level of the data cache. An address past the end does no harm."""
+def emit_prefetch(builder: Any, pointer: Any, locality: int) -> None:
+    """Ask for a line to be read, with LLVM's `locality` from 0 to 3. An address past the end does no harm."""
     int32 = ir.IntType(32)
-    byte_pointer = ir.IntType(8).as_pointer()
-    signature = ir.FunctionType(ir.VoidType(), [byte_pointer, int32, int32, int32])
+    signature = ir.FunctionType(ir.VoidType(), [pointer.type, int32, int32, int32])
     prefetch = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-    builder.call(prefetch, [builder.bitcast(pointer, byte_pointer), int32(0), int32(3), int32(1)])
+    builder.call(prefetch, [pointer, int32(0), int32(locality), int32(1)])
 
 
 @intrinsic
 def prefetch(typing_context: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        emit_prefetch(builder, builder.inttoptr(arguments[0], ir.IntType(8).as_pointer()))
+        emit_prefetch(builder, builder.inttoptr(arguments[0], ir.IntType(8).as_pointer()), locality=2)
         return context.get_dummy_value()
 
     return types.none(types.int64), generate
@@ -88,6 +76,18 @@ def fetch_and_increment(typing_context: Any, counter: Any) -> Any:
         return builder.atomic_rmw("add", arguments[0], ir.Constant(ir.IntType(64), 1), "monotonic")
 
     return types.int64(counter), generate
+
+
+@intrinsic
+def call(typing_context: Any, function: Any, argument: Any) -> Any:
+    """Call the C function at an address. It takes one pointer or nothing, and returns nothing."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        function_type = ir.FunctionType(ir.VoidType(), [ir.IntType(64)])
+        builder.call(builder.inttoptr(arguments[0], function_type.as_pointer()), arguments[1:])
+        return context.get_dummy_value()
+
+    return types.none(types.int64, types.int64), generate
 
 
 @intrinsic
@@ -119,6 +119,12 @@ _LN2_LOW = np.float32(-2.12194440e-4)
 
 
 @inline
+def round_to_integer(x: Any) -> Any:
+    """Return an integer whose lowest 22 bits are those of the one nearest to `x`. It is defined for NaN too."""
+    return np.float32(x + _ROUNDER).view(np.int32)
+
+
+@inline
 def exp_of_negative(x: Any) -> Any:
     """Return e ** x for x <= 0, to about one unit in the last place. Unlike `math.exp`, LLVM can vectorise it."""
     rounded = fma(x, _LOG2_E, _ROUNDER)
@@ -133,3 +139,9 @@ def exp_of_negative(x: Any) -> Any:
     series = fma(r, series, 1)
     result = series * _power_of_two(rounded)
     return np.float32(0) if x < np.float32(-87) else result
+
+
+@inline
+def sigmoid(x: Any) -> Any:
+    decay = exp_of_negative(-abs(x))
+    return (decay if x < 0 else np.float32(1)) / (np.float32(1) + decay)

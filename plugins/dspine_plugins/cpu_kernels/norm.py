@@ -5,21 +5,26 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import njit
 from torch import Tensor
 
-from .intrinsics import floats
+from .intrinsics import floats, inline
+from .rows import add, in_vectors, mean_square
 from .threads import NUM_TOKENS, Kernel, as_float, float_argument, next_task, take_arguments
+from .vectors import LANES, broadcast, load, store
 
 
-@njit(fastmath={"reassoc"}, error_model="numpy")
+@inline
 def inverse_rms(address: int, size: int, eps: Any) -> Any:
-    """LLVM may reorder this sum to vectorise it, but the order then depends only on `size`."""
-    values = floats(address)
-    total = np.float32(0)
-    for index in range(size):
-        total += values[index] * values[index]
-    return np.float32(1) / np.sqrt(total / np.float32(size) + eps)
+    return np.float32(1) / np.sqrt(mean_square(address, size) + eps)
+
+
+@inline
+def normalize(source: int, weight: int, destination: int, size: int, eps: Any) -> None:
+    scale = inverse_rms(source, size, eps)
+    for index in range(0, in_vectors(size), LANES):
+        store(destination + 4 * index, load(source + 4 * index) * broadcast(scale) * load(weight + 4 * index))
+    for index in range(in_vectors(size), size):
+        floats(destination)[index] = floats(source)[index] * scale * floats(weight)[index]
 
 
 @Kernel
@@ -31,18 +36,9 @@ def _norm(arguments: Any) -> None:
         offset = 4 * token * hidden
         row = source + offset
         if residual_in:
-            x = floats(row)
-            residual = floats(residual_in + offset)
+            add(row, residual_in + offset, residual_out + offset, hidden)
             row = residual_out + offset
-            new_residual = floats(row)
-            for index in range(hidden):
-                new_residual[index] = x[index] + residual[index]
-        scale = inverse_rms(row, hidden, as_float(eps))
-        values = floats(row)
-        weights = floats(weight)
-        out = floats(output + offset)
-        for index in range(hidden):
-            out[index] = values[index] * scale * weights[index]
+        normalize(row, weight, output + offset, hidden, as_float(eps))
         token = next_task(arguments)
 
 

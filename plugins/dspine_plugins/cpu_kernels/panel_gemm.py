@@ -1,72 +1,147 @@
 """The CPU kernel of `panel_linear`. A task multiplies a block of tokens by a run of panels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from numba import int64
 from torch import Tensor
 
-from .intrinsics import HAS_AVX512, LANES, floats
+from dspine_plugins.panel_gemm import INT16_LIMIT, INT16_SUM_LIMIT, panel_in_features
+
+from . import rows
+from .intrinsics import HAS_AVX512, allocate, floats, free, inline, round_to_integer, shorts
 from .threads import NUM_TOKENS, Kernel, next_task, take_arguments
-from .tile import make_tile_multiplier
+from .tile import FP8_FACTOR, Element, make_tile_multiplier
+from .vectors import LANES, broadcast, load, maximum, largest_lane, store, sum_of_lanes
 
 PANEL_WIDTH = 2 * LANES
 _TILE_TOKENS = 12 if HAS_AVX512 else 6  # Each token's sums take two registers, and there are 32 or 16 of them.
+_TILE_BYTES = 4 * _TILE_TOKENS * PANEL_WIDTH
 _BLOCK_BYTES = 384 << 10  # A block of tokens should stay in the second-level cache.
-_TASKS_A_THREAD = 6  # More tasks balance the threads better, but each starts with weights that are not prefetched.
-
-_BFLOAT16, _FLOAT16, _INT8 = range(3)
-_FORMATS = {torch.bfloat16: _BFLOAT16, torch.float16: _FLOAT16, torch.int8: _INT8}
-_multiply_bfloat16 = make_tile_multiplier("bfloat16", PANEL_WIDTH, _TILE_TOKENS)
-_multiply_float16 = make_tile_multiplier("float16", PANEL_WIDTH, _TILE_TOKENS)
-_multiply_int8 = make_tile_multiplier("int8", PANEL_WIDTH, _TILE_TOKENS)
+_SHORT_RUNS_A_THREAD = 2
+_SHORT_RUNS_SHARE = 5  # The short runs have one panel in this many.
 
 
-@Kernel
-def _gemm(arguments: Any) -> None:
-    x, panels, scales_address, output, inputs, outputs, weight_format, threads = take_arguments(arguments, 8)
-    num_tokens = arguments[NUM_TOKENS]
-    scales = floats(scales_address)
-    out = floats(output)
+@inline
+def _first_panel(run: int, num_panels: int, threads: int) -> int:
+    """Each thread takes one long run, since a run starts with weights that are not prefetched.
 
-    panel_bytes = inputs * PANEL_WIDTH * (1 if weight_format == _INT8 else 2)
-    num_panels = -(-outputs // PANEL_WIDTH)
-    runs = min(num_panels, threads * _TASKS_A_THREAD)
-    block_size = max(_BLOCK_BYTES // (4 * inputs * _TILE_TOKENS), 2) * _TILE_TOKENS
-    blocks = -(-num_tokens // block_size)
-    tile_array = np.empty(_TILE_TOKENS * PANEL_WIDTH, np.float32)
-    tile_address = int64(tile_array.ctypes.data)
+    The short runs that follow go to the threads that finish first.
+    """
+    long_run = (num_panels - num_panels // _SHORT_RUNS_SHARE) // threads
+    if run <= threads:
+        return run * long_run
+    in_short_runs = num_panels - threads * long_run
+    return threads * long_run + -(-in_short_runs * (run - threads) // (threads * _SHORT_RUNS_A_THREAD))
 
-    task = next_task(arguments)
-    while task < blocks * runs:
-        block, run = divmod(task, runs)
-        block_start = num_tokens * block // blocks
-        block_tokens = num_tokens * (block + 1) // blocks - block_start
-        tiles = -(-block_tokens // _TILE_TOKENS)
-        for panel in range(num_panels * run // runs, num_panels * (run + 1) // runs):
-            weights = panels + panel * panel_bytes
-            first_output = panel * PANEL_WIDTH
-            columns = min(PANEL_WIDTH, outputs - first_output)
-            for tile in range(tiles):
-                # Tiles of equal size keep the multipliers busier than full ones and a small remainder would.
-                start = block_start + block_tokens * tile // tiles
-                rows = block_start + block_tokens * (tile + 1) // tiles - start
-                tokens = x + 4 * start * inputs
-                tile_array[: rows * PANEL_WIDTH] = 0
-                if weight_format == _BFLOAT16:
-                    _multiply_bfloat16(tokens, inputs, 1, weights, inputs, tile_address, rows)
-                elif weight_format == _FLOAT16:
-                    _multiply_float16(tokens, inputs, 1, weights, inputs, tile_address, rows)
-                else:
-                    _multiply_int8(tokens, inputs, 1, weights, inputs, tile_address, rows)
-                sums = floats(tile_address)
-                for row in range(rows):
-                    at = (start + row) * outputs + first_output
-                    for column in range(columns):
-                        out[at + column] = sums[row * PANEL_WIDTH + column] * scales[first_output + column]
+
+@inline
+def _to_int16(source: int, destination: int, size: int) -> Any:
+    """Round one token's inputs as `round_to_int16` does, and return their scale."""
+    maxima = broadcast(0)
+    sums = broadcast(0)
+    for index in range(0, rows.in_vectors(size), LANES):
+        vector = load(source + 4 * index)
+        magnitudes = maximum(vector, broadcast(0) - vector)
+        maxima = maximum(maxima, magnitudes)
+        sums = sums + magnitudes
+    values = floats(source)
+    largest = largest_lane(maxima)
+    total = sum_of_lanes(sums)
+    for index in range(rows.in_vectors(size), size):
+        largest = max(largest, abs(values[index]))
+        total += abs(values[index])
+
+    scale = total / np.float32(INT16_SUM_LIMIT)  # If an input is NaN, this stays NaN.
+    if largest / np.float32(INT16_LIMIT) > scale:
+        scale = largest / np.float32(INT16_LIMIT)
+    inverse = np.float32(1) / scale
+    out = shorts(destination)
+    for index in range(size):
+        out[index] = round_to_integer(values[index] * inverse)
+    return scale
+
+
+@inline
+def _store_row(sums: int, scales: int, token_scale: Any, out: int, columns: int, adds: bool) -> None:
+    """Scale one token's sums. With `adds`, they are a later group's, and are added to `out`."""
+    for offset in range(0, 4 * rows.in_vectors(columns), 4 * LANES):
+        result = load(sums + offset) * load(scales + offset) * broadcast(token_scale)
+        store(out + offset, result + load(out + offset) if adds else result)
+    for column in range(rows.in_vectors(columns), columns):
+        value = floats(sums)[column] * floats(scales)[column] * token_scale
+        floats(out)[column] = value + floats(out)[column] if adds else value
+
+
+def _make_kernel(element: Element, weight_bytes: int) -> Callable[[Any], None]:
+    """Each format has a kernel of its own, so that a model compiles only those that it uses."""
+    multiply = make_tile_multiplier(element, PANEL_WIDTH, _TILE_TOKENS)
+    is_int8 = element == "int8"
+    inputs_a_step = 2 if is_int8 else 1
+    step_bytes = inputs_a_step * PANEL_WIDTH * weight_bytes
+    format_factor = np.float32(FP8_FACTOR if element == "fp8" else 1)
+
+    def gemm(arguments: Any) -> None:
+        x, panels, scales, out, inputs, outputs, groups, threads = take_arguments(arguments, 8)
+        num_tokens = arguments[NUM_TOKENS]
+        steps = inputs // inputs_a_step
+        group_steps = steps // groups
+        num_panels = -(-outputs // PANEL_WIDTH)
+        runs = threads * (1 + _SHORT_RUNS_A_THREAD)
+        block_size = max(_BLOCK_BYTES // (4 * steps * _TILE_TOKENS), 2) * _TILE_TOKENS
+        blocks = -(-num_tokens // block_size)
+
+        sums = allocate(_TILE_BYTES + (4 * block_size * (1 + steps) if is_int8 else 0))
+        token_scales = floats(sums + _TILE_BYTES)
+        rounded = sums + _TILE_BYTES + 4 * block_size
+        rounded_block = -1
+
         task = next_task(arguments)
+        while task < blocks * runs:
+            block, run = divmod(task, runs)
+            block_start = num_tokens * block // blocks
+            block_tokens = num_tokens * (block + 1) // blocks - block_start
+            tokens = x + 4 * block_start * inputs
+            if is_int8:
+                for token in range(block_tokens if block != rounded_block else 0):
+                    token_scales[token] = _to_int16(tokens + 4 * token * inputs, rounded + 2 * token * inputs, inputs)
+                rounded_block = block
+                tokens = rounded
+            tiles = -(-block_tokens // _TILE_TOKENS)
+            for panel in range(_first_panel(run, num_panels, threads), _first_panel(run + 1, num_panels, threads)):
+                first_output = panel * PANEL_WIDTH
+                columns = min(PANEL_WIDTH, outputs - first_output)
+                for tile in range(tiles):
+                    # Tiles of equal size keep the multipliers busier than full ones and a small remainder would.
+                    start = block_tokens * tile // tiles
+                    count = block_tokens * (tile + 1) // tiles - start
+                    for group in range(groups):
+                        a = tokens + 4 * (start * steps + group * group_steps)
+                        weights = panels + (panel * steps + group * group_steps) * step_bytes
+                        multiply(a, 4 * steps, weights, step_bytes, group_steps, sums, 4 * PANEL_WIDTH, count)
+                        for row in range(count):
+                            _store_row(
+                                sums + 4 * row * PANEL_WIDTH,
+                                scales + 4 * (group * outputs + first_output),
+                                token_scales[start + row] if is_int8 else format_factor,
+                                out + 4 * ((block_start + start + row) * outputs + first_output),
+                                columns,
+                                group > 0,
+                            )
+            task = next_task(arguments)
+        free(sums)
+
+    return gemm
+
+
+_FORMATS: dict[torch.dtype, Element] = {
+    torch.bfloat16: "bfloat16",
+    torch.float16: "float16",
+    torch.float8_e4m3fn: "fp8",
+    torch.int8: "int8",
+}
+_KERNELS = {dtype: Kernel(_make_kernel(element, dtype.itemsize), element) for dtype, element in _FORMATS.items()}
 
 
 def accepts(inputs: Sequence[Tensor]) -> bool:
@@ -75,18 +150,18 @@ def accepts(inputs: Sequence[Tensor]) -> bool:
 
 def launch(inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Sequence[Tensor]) -> None:
     x, panels, scales = inputs
-    in_features = panels.shape[1]
-    out_features = scales.numel()
+    in_features = panel_in_features(panels)
+    groups, out_features = scales.shape
     if x.shape[-1] != in_features:
         raise ValueError(f"the input has {x.shape[-1]} features, and the weight takes {in_features}")
-    _gemm.run(
+    _KERNELS[panels.dtype].run(
         x.data_ptr(),
         panels.data_ptr(),
         scales.data_ptr(),
         outputs[0].data_ptr(),
         in_features,
         out_features,
-        _FORMATS[panels.dtype],
+        groups,
         torch.get_num_threads(),
         num_tokens=x.numel() // in_features,
         work_per_token=in_features * out_features,

@@ -8,25 +8,9 @@ from numba import int64
 from torch import Tensor
 
 from .intrinsics import floats, fma, inline, ints
-from .norm import inverse_rms
+from .norm import normalize
+from .rows import copy
 from .threads import NUM_TOKENS, Kernel, as_float, float_argument, next_task, take_arguments
-
-
-@inline
-def _copy(source: int, destination: int, size: int) -> None:
-    values = floats(source)
-    out = floats(destination)
-    for index in range(size):
-        out[index] = values[index]
-
-
-@inline
-def _normalize(head: int, weight: int, head_dim: int, eps: Any) -> None:
-    scale = inverse_rms(head, head_dim, eps)
-    values = floats(head)
-    weights = floats(weight)
-    for index in range(head_dim):
-        values[index] = values[index] * scale * weights[index]
 
 
 @inline
@@ -57,15 +41,16 @@ def _norm_rope(arguments: Any) -> None:
     token = next_task(arguments)
     while token < num_tokens:
         out = output + token * heads * head_bytes
-        _copy(qkv + token * heads * head_bytes, out, heads * head_dim)
+        copy(qkv + token * heads * head_bytes, out, heads * head_dim)
         for head in range(q_heads + kv_heads):
+            values = out + head * head_bytes
             if q_norm:
                 weight = q_norm if head < q_heads else k_norm + (head - q_heads) // heads_per_k_norm * head_bytes
-                _normalize(out + head * head_bytes, weight, head_dim, as_float(eps))
-            _rotate(out + head * head_bytes, rotation + token * 2 * head_bytes, head_dim)
+                normalize(values, weight, values, head_dim, as_float(eps))
+            _rotate(values, rotation + token * 2 * head_bytes, head_dim)
         if kv_cache and slot_mapping[token] >= page_size:  # Padding has a slot in page 0, and writes nothing.
             slot = kv_cache + int64(slot_mapping[token]) * 2 * kv_heads * head_bytes
-            _copy(out + q_heads * head_bytes, slot, 2 * kv_heads * head_dim)
+            copy(out + q_heads * head_bytes, slot, 2 * kv_heads * head_dim)
         token = next_task(arguments)
 
 

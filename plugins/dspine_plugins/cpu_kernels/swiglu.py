@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from .intrinsics import exp_of_negative, floats
+from .intrinsics import floats, sigmoid
 from .threads import NUM_TOKENS, Kernel, next_task, take_arguments
 
 
@@ -21,10 +20,7 @@ def _swiglu(arguments: Any) -> None:
         ups = floats(gate_up + 8 * token * width + 4 * width)
         out = floats(output + 4 * token * width)
         for index in range(width):
-            gate = gates[index]
-            decay = exp_of_negative(-abs(gate))
-            sigmoid = (decay if gate < 0 else np.float32(1)) / (np.float32(1) + decay)
-            out[index] = gate * sigmoid * ups[index]
+            out[index] = gates[index] * sigmoid(gates[index]) * ups[index]
         token = next_task(arguments)
 
 

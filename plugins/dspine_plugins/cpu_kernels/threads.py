@@ -7,11 +7,13 @@ counter until none is left, so a thread that the system has paused holds up at m
 
 import contextlib
 import ctypes
+import hashlib
 import struct
 from array import array
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,8 +27,11 @@ COUNTER, NUM_TOKENS, REQUESTS, OTHERS = range(4)
 
 _LEAST_PARALLEL_WORK = 1 << 15  # Waking other threads costs about as much as this many multiplications.
 
+_TORCH_LIBRARY = ctypes.CDLL(torch._C.__file__)
 try:
-    _parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    _parallel = _TORCH_LIBRARY.GOMP_parallel
+    BARRIER = ctypes.cast(_TORCH_LIBRARY.GOMP_barrier, ctypes.c_void_p).value or 0
+    """The address of the C function that waits for all the threads."""
 except AttributeError as error:
     raise ImportError("this build of PyTorch has no OpenMP threads to run CPU kernels on") from error
 _parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
@@ -55,21 +60,28 @@ def recording_launches() -> Iterator[list[Launch]]:
         _recorded.reset(token)
 
 
-def run_on_threads(function: int, arguments: int, work: int, threads: int) -> None:
-    """`function` and `arguments` are addresses, and `work` is roughly the number of multiplications."""
-    _parallel(function, arguments, threads if work >= _LEAST_PARALLEL_WORK else 1, 0)
+@cache
+def _sources_digest() -> str:
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:12]
 
 
 class Kernel:
     """Decorates a function of the array of arguments. It is compiled when it is first run, and cached on disk."""
 
-    def __init__(self, function: Callable[[Any], None]) -> None:
+    def __init__(self, function: Callable[[Any], None], variant: str = "") -> None:
+        """`variant` tells apart the kernels that one factory makes."""
+        # Numba notices a change only to a kernel's own file. With the digest, one to a helper compiles it again too.
+        function.__qualname__ += f"_{variant}_{_sources_digest()}"
         self._function = function
         self._compiled: Any = None
         self._address = 0
 
     def run(self, *others: int, num_tokens: int, work_per_token: int, requests: int = 0) -> None:
-        """The kernel finds `others` from entry `OTHERS` on. None of them may depend on the two counts."""
+        """The kernel finds `others` from entry `OTHERS` on. None of them may depend on the two counts.
+
+        `work_per_token` is roughly a number of multiplications.
+        """
         if not self._address:
             self._compile()
         arguments = (0, num_tokens, requests, *others)
@@ -78,7 +90,8 @@ class Kernel:
             recorded.append(Launch(self._address, arguments, work_per_token))
             return
         shared = array("q", arguments)
-        run_on_threads(self._address, shared.buffer_info()[0], work_per_token * num_tokens, torch.get_num_threads())
+        threads = torch.get_num_threads() if work_per_token * num_tokens >= _LEAST_PARALLEL_WORK else 1
+        _parallel(self._address, shared.buffer_info()[0], threads, 0)
 
     def _compile(self) -> None:
         signature = types.void(types.CPointer(types.int64))

@@ -7,29 +7,44 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .intrinsics import emit_prefetch
+from .intrinsics import STREAMING_LOCALITY, emit_prefetch
+from .vectors import emit_broadcast, emit_fma, emit_shuffle
 
-Element = Literal["float32", "bfloat16", "float16", "int8"]
+Element = Literal["float32", "bfloat16", "float16", "fp8", "int8"]
+
+FP8_FACTOR = 256
+"""A product with FP8 weights must be multiplied by this, since their bits are read with float16's exponent bias."""
 
 _FLOAT = ir.FloatType()
-_INT32 = ir.IntType(32)
-_INT64 = ir.IntType(64)
-_STORED = {"float32": _FLOAT, "bfloat16": ir.IntType(16), "float16": ir.HalfType(), "int8": ir.IntType(8)}
-_PREFETCH_STEPS = 64  # Weights are requested from memory this many steps before they are used.
+_INT8, _INT16, _INT32, _INT64 = map(ir.IntType, (8, 16, 32, 64))
+_STORED = {"float32": _FLOAT, "bfloat16": _INT16, "float16": ir.HalfType(), "fp8": _INT8, "int8": _INT16}
+_PREFETCH_BYTES = 8192  # Weights are requested from memory this far ahead of their use.
 
 
-def make_tile_multiplier(element: Element, width: int, most_rows: int) -> Any:
-    """Make `multiply(a, row_stride, step_stride, panel, steps, out, rows)`, which adds `a @ panel` to `out`.
+def make_tile_multiplier(element: Element, width: int, most_rows: int, *, accumulates: bool = False) -> Any:
+    """Make `multiply(a, a_stride, panel, panel_stride, steps, out, out_stride, rows)`, which stores `a @ panel`.
 
-    `a` is the address of float32 values [rows, steps] with the given strides, in elements. `panel` is the address of
-    `element` values [steps, width], and `out` that of float32 values [rows, width]. `rows` is at most `most_rows`.
+    `a` is the address of float32 values [rows, steps], and `rows` is at most `most_rows`. `panel` is the address of
+    `element` values [steps, width], and `out` that of float32 values [rows, width]. Strides are in bytes. With
+    `accumulates`, the sums start from what `out` holds.
 
-    Each row's sums stay in registers, and take their terms in order. The panel is converted to float32 as it is read.
+    Each row's sums stay in registers, and take their terms in order. The panel is widened as it is read.
+
+    With int8, a step takes two inputs at once: each element of `a` is a pair of int16 values, and each element of
+    `panel` is a pair of weights. The sums are exact integers until they are stored.
     """
 
     @intrinsic
     def multiply(
-        typing_context: Any, a: Any, row_stride: Any, step_stride: Any, panel: Any, steps: Any, out: Any, rows: Any
+        typing_context: Any,
+        a: Any,
+        a_stride: Any,
+        panel: Any,
+        panel_stride: Any,
+        steps: Any,
+        out: Any,
+        out_stride: Any,
+        rows: Any,
     ) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             *operands, row_count = arguments
@@ -39,55 +54,70 @@ def make_tile_multiplier(element: Element, width: int, most_rows: int) -> Any:
                 case = builder.append_basic_block(f"rows_{count}")
                 switch.add_case(_INT64(count), case)
                 builder.position_at_end(case)
-                _emit_loop(builder, element, width, count, *operands)
+                _emit_loop(builder, element, width, count, accumulates, *operands)
                 builder.branch(done)
             builder.position_at_end(done)
             return context.get_dummy_value()
 
-        return types.none(*[types.int64] * 7), generate
+        return types.none(*[types.int64] * 8), generate
 
     return multiply
 
 
-def _emit_loop(
-    builder: Any, element: Element, width: int, rows: int, a: Any, row_stride: Any, step_stride: Any, *rest: Any
-) -> None:
-    panel, steps, out = rest
-    vector = ir.VectorType(_FLOAT, width)
-    a = builder.inttoptr(a, _FLOAT.as_pointer())
-    panel = builder.inttoptr(panel, ir.VectorType(_STORED[element], width).as_pointer())
-    out = builder.inttoptr(out, vector.as_pointer())
-    fma = cgutils.get_or_insert_function(builder.module, ir.FunctionType(vector, [vector] * 3), f"llvm.fma.v{width}f32")
+def _emit_loop(builder: Any, element: Element, width: int, rows: int, accumulates: bool, *operands: Any) -> None:
+    a, a_stride, panel, panel_stride, steps, out, out_stride = operands
 
-    out_rows = [builder.gep(out, [_INT64(row)]) for row in range(rows)]
-    sums = [cgutils.alloca_once_value(builder, builder.load(out_row, align=4)) for out_row in out_rows]
+    def pointer(address: Any, stride: Any, index: Any, pointee: Any) -> Any:
+        byte = builder.gep(builder.inttoptr(address, _INT8.as_pointer()), [builder.mul(stride, index)])
+        return builder.bitcast(byte, pointee.as_pointer())
+
+    is_integer = element == "int8"
+    scalar = _INT32 if is_integer else _FLOAT
+    floats = ir.VectorType(_FLOAT, width)
+    a_rows = [pointer(a, a_stride, _INT64(row), scalar) for row in range(rows)]
+    out_rows = [pointer(out, out_stride, _INT64(row), floats) for row in range(rows)]
+    zeros = ir.Constant(ir.VectorType(scalar, width), None)
+    sums = [cgutils.alloca_once_value(builder, builder.load(row, align=4) if accumulates else zeros) for row in out_rows]
+
     with cgutils.for_range(builder, steps) as loop:
+        stored = pointer(panel, panel_stride, loop.index, ir.VectorType(_STORED[element], width))
         if element != "float32":  # Float32 panels are attention's, and are already in the processor's cache.
-            emit_prefetch(builder, builder.gep(panel, [builder.add(loop.index, _INT64(_PREFETCH_STEPS))]))
-        weights = _to_float32(builder, element, builder.load(builder.gep(panel, [loop.index]), align=1))
-        column = builder.gep(a, [builder.mul(loop.index, step_stride)])
-        for row, total in enumerate(sums):
-            factor = builder.load(builder.gep(column, [builder.mul(row_stride, _INT64(row))]))
-            builder.store(builder.call(fma, [_broadcast(builder, factor, width), weights, builder.load(total)]), total)
+            ahead = builder.gep(builder.bitcast(stored, _INT8.as_pointer()), [_INT64(_PREFETCH_BYTES)])
+            emit_prefetch(builder, ahead, STREAMING_LOCALITY)
+        weights = _widen(builder, element, builder.load(stored, align=1))
+        for a_row, total in zip(a_rows, sums):
+            factors = emit_broadcast(builder, builder.load(builder.gep(a_row, [loop.index])), width)
+            emit = _emit_pair_products if is_integer else emit_fma
+            builder.store(emit(builder, factors, weights, builder.load(total)), total)
+
     for out_row, total in zip(out_rows, sums):
-        builder.store(builder.load(total), out_row, align=4)
+        result = builder.load(total)
+        builder.store(builder.sitofp(result, floats) if is_integer else result, out_row, align=4)
 
 
-def _to_float32(builder: Any, element: Element, stored: Any) -> Any:
-    """Every one of these conversions is exact."""
+def _widen(builder: Any, element: Element, stored: Any) -> Any:
+    """Convert weights to float32, or int8 ones to int32. Every one of these conversions is exact."""
     width = stored.type.count
-    vector = ir.VectorType(_FLOAT, width)
+    floats = ir.VectorType(_FLOAT, width)
     if element == "bfloat16":  # A bfloat16 is the upper half of a float32.
         words = ir.VectorType(_INT32, width)
-        return builder.bitcast(builder.shl(builder.zext(stored, words), ir.Constant(words, [16] * width)), vector)
+        return builder.bitcast(builder.shl(builder.zext(stored, words), ir.Constant(words, [16] * width)), floats)
     if element == "float16":
-        return builder.fpext(stored, vector)
+        return builder.fpext(stored, floats)
+    if element == "fp8":  # The sign goes to the top of a float16, above an exponent whose first bit is zero.
+        halves = ir.VectorType(_INT16, width)
+        shifted = builder.shl(builder.sext(stored, halves), ir.Constant(halves, [7] * width))
+        bits = builder.and_(shifted, ir.Constant(halves, [~0x4000] * width))
+        return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), width)), floats)
     if element == "int8":
-        return builder.sitofp(stored, vector)
+        return builder.sext(builder.bitcast(stored, ir.VectorType(_INT8, 2 * width)), ir.VectorType(_INT32, 2 * width))
     return stored
 
 
-def _broadcast(builder: Any, value: Any, width: int) -> Any:
-    undefined = ir.Constant(ir.VectorType(_FLOAT, width), ir.Undefined)
-    first_lane = builder.insert_element(undefined, value, _INT32(0))
-    return builder.shuffle_vector(first_lane, undefined, ir.Constant(ir.VectorType(_INT32, width), [0] * width))
+def _emit_pair_products(builder: Any, pairs: Any, weights: Any, total: Any) -> Any:
+    """Add each pair's two products to its lane of `total`. LLVM finds x86's single instruction for this."""
+    count = weights.type.count
+    inputs = builder.sext(builder.bitcast(pairs, ir.VectorType(_INT16, count)), weights.type)
+    products = builder.mul(inputs, weights)
+    even, odd = (emit_shuffle(builder, products, products, [*range(first, count, 2)]) for first in (0, 1))
+    return builder.add(total, builder.add(even, odd))

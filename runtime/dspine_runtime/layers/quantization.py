@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dspine_plugins.gemm import Quantization, default_tiling, dense_linear, dequantize, quantize, scaled_linear
-from dspine_plugins.panel_gemm import panel_linear, to_panels
+from dspine_plugins.gemm import QUANTIZED_DTYPES, Quantization, default_tiling, dense_linear, dequantize, quantize, scaled_linear
+from dspine_plugins.panel_gemm import panel_in_features, panel_linear, to_panels
 from dspine_runtime.utils.device import cpu_multiplies_bfloat16
 
 _ROWS_AT_ONCE = 1024  # Comparing weights in pieces of this size needs no large float32 copy.
@@ -82,17 +82,22 @@ class DenseMatrix(WeightMatrix):
             narrow = self.weight.to(dtype)
             pieces = zip(narrow.split(_ROWS_AT_ONCE), self.weight.split(_ROWS_AT_ONCE), strict=True)
             if all(piece.float().equal(original) for piece, original in pieces):
-                return PanelMatrix.from_rows(narrow, torch.ones(len(narrow)))
+                return PanelMatrix.from_rows(narrow, torch.ones(len(narrow), 1))
         return None
 
 
 class PanelMatrix(WeightMatrix):
-    """Weights of 16 or 8 bits in the panels of our CPU kernel, and a float32 scale for each output."""
+    """Weights of 16 or 8 bits in the panels of our CPU kernel, and their float32 scales."""
 
     @classmethod
     def from_rows(cls, weight: Tensor, scales: Tensor) -> Self:
+        """`weight` is [outputs, inputs], and `scales` is [outputs, groups]."""
         assert panel_linear.cpu_kernel is not None
-        return cls(to_panels(weight, panel_linear.cpu_kernel.PANEL_WIDTH), scales)
+        return cls(to_panels(weight, panel_linear.cpu_kernel.PANEL_WIDTH), scales.T.contiguous())
+
+    @property
+    def in_features(self) -> int:
+        return panel_in_features(self.weight)
 
     @classmethod
     def gemm(cls, x: Tensor, weight: Tensor, scales: Tensor | None, tiling: int | None) -> Tensor:
@@ -117,7 +122,7 @@ class OneDnnMatrix(WeightMatrix):
 
 
 class QuantizedMatrix(WeightMatrix):
-    """Weights of one byte each, packed four to an int32, and their float32 scales. Activations are not quantised."""
+    """Weights of one byte each, packed four to an int32, and their float32 scales."""
 
     quantization: ClassVar[Quantization]
 
@@ -140,6 +145,10 @@ class QuantizedMatrix(WeightMatrix):
         packed_weight, scales = self.tensors
         return dequantize(packed_weight, scales, self.quantization).to(dtype)
 
+    def to_panels(self) -> PanelMatrix:
+        packed_weight, scales = self.tensors
+        return PanelMatrix.from_rows(packed_weight.view(QUANTIZED_DTYPES[self.quantization]), scales)
+
 
 class Fp8Matrix(QuantizedMatrix):
     """FP8 (E4M3) weights, with a scale for each row or for each 128 inputs of a row."""
@@ -151,10 +160,6 @@ class Int8Matrix(QuantizedMatrix):
     """Symmetric int8 weights, with a scale for each row."""
 
     quantization = "int8"
-
-    def to_panels(self) -> PanelMatrix:
-        packed_weight, scales = self.tensors
-        return PanelMatrix.from_rows(packed_weight.view(torch.int8), scales.flatten())
 
     def to_dense(self, dtype: torch.dtype) -> Tensor:
         """These weights are not exact anyway, so they take bfloat16 where the processor multiplies it natively."""
@@ -175,7 +180,7 @@ def matrix_from_tensors(tensors: Sequence[Tensor], quantization: Quantization | 
     """Rebuild a matrix from its `tensors`, which is the only form in which it can be an input of an exported graph."""
     if tensors[0].is_mkldnn:
         return OneDnnMatrix(*tensors)
-    if tensors[0].dim() == 3:
+    if tensors[0].dim() == 4:
         return PanelMatrix(*tensors)
     if quantization is None or tensors[0].is_floating_point():
         return DenseMatrix(*tensors)

@@ -1,0 +1,109 @@
+"""Compares plain decoding with llama.cpp's on the CPU: at short and long contexts, in prefill, and in batches.
+
+    python -m benchmarks.llama_cpp_plain PATH/TO/llama-server [--model MODEL] [--loads 1x128,32x128] [--repeats N]
+
+A load is a number of requests that start together, and the tokens in each one's prompt. Every type of llama.cpp's
+weights runs with each of its attention kernels. The contenders take turns, and each figure is the best of its repeats.
+"""
+
+import argparse
+import contextlib
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from dspine_runtime.checkpoints.pair import Checkpoints
+from dspine_runtime.utils.measurements import describe_hardware
+from dspine_trt import LLM
+from dspine_trt.bench.workload import random_prompts
+from dspine_trt.defaults import TARGET
+
+from .llama_server import (
+    ATTENTION_SETTINGS,
+    WEIGHTS,
+    Answer,
+    check_build,
+    generate_with_llm,
+    llama_server,
+    ms_per_token,
+    print_markdown_table,
+    write_gguf,
+)
+
+TOKENS = 32
+OUR_WEIGHTS = {"dspine-trt": None, "dspine-trt, int8 (not the same weights)": "int8"}
+
+Generate = Callable[[Sequence[list[int]], int, bool], list[Answer]]
+
+
+class Load(NamedTuple):
+    requests: int
+    context: int
+
+
+def measure(generate: Generate, prompts: Sequence[list[int]]) -> tuple[float, float, float]:
+    """Return the milliseconds until the last first token, those for each later token, and the seconds in all."""
+    began = time.perf_counter()
+    answers = generate(prompts, TOKENS, True)
+    seconds = time.perf_counter() - began
+    return max(answer.prefill_ms for answer in answers), ms_per_token(answers), seconds
+
+
+def compare(contenders: dict[str, Generate], prompts: Sequence[list[int]], repeats: int) -> None:
+    for generate in contenders.values():
+        generate([prompts[0][:16]], 2, True)
+    runs = [{name: measure(generate, prompts) for name, generate in contenders.items()} for _ in range(repeats)]
+    rows = []
+    for name in contenders:
+        prefill_ms, token_ms, seconds = map(min, zip(*(run[name] for run in runs)))
+        if len(prompts) == 1:
+            rows.append([name, f"{1000 * len(prompts[0]) / prefill_ms:.0f}", f"{token_ms:.2f}"])
+        else:
+            rows.append([name, f"{len(prompts) * TOKENS / seconds:.1f}"])
+    columns = ["Prefill, tokens/s", "ms a token"] if len(prompts) == 1 else ["Output tokens/s, with prefill"]
+    print()
+    print_markdown_table([f"{len(prompts)} x {len(prompts[0])}", *columns], rows)
+
+
+def main(program: str, model: str, loads: Sequence[Load], weight_types: Sequence[str], repeats: int) -> None:
+    print(f"{model} on {describe_hardware(torch.device('cpu'))}")
+    vocabulary = Checkpoints.open(model, None).target.config.decoder.vocabulary
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as engines:
+        files = {weights: Path(scratch, f"{weights}.gguf") for weights in weight_types}
+        for weights, path in files.items():
+            write_gguf(path, weights, model)
+        check_build(program, files[weight_types[0]])
+        ours: dict[str, Generate] = {}
+        for name, quantization in OUR_WEIGHTS.items():
+            llm = LLM(model, device="cpu", speculation="off", quantization=quantization, prefix_cache_tokens=0)
+            ours[name] = partial(generate_with_llm, engines.enter_context(llm))
+
+        for requests, context in loads:
+            with contextlib.ExitStack() as servers:
+                contenders = dict(ours)
+                for weights, path in files.items():
+                    for settings in ATTENTION_SETTINGS:
+                        server = llama_server(program, path, settings, requests, context + 2 * TOKENS)
+                        name = f"llama.cpp, {WEIGHTS[weights]}, `{settings}`"
+                        contenders[name] = servers.enter_context(server).generate
+                compare(contenders, random_prompts(requests, context, vocabulary), repeats)
+
+
+def parse_loads(text: str) -> list[Load]:
+    return [Load(*map(int, load.split("x"))) for load in text.split(",")]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("program", help="llama-server, built for this CPU")
+    parser.add_argument("--model", default=TARGET, help="a SmolLM2 model (default: the default target)")
+    parser.add_argument("--loads", type=parse_loads, default="1x128,1x4096,8x32,32x32", help="default: %(default)s")
+    parser.add_argument("--weights", nargs="+", choices=WEIGHTS, default=[*WEIGHTS], help="llama.cpp's (default: all)")
+    parser.add_argument("--repeats", type=int, default=2, help="default: %(default)s")
+    arguments = parser.parse_args()
+    main(arguments.program, arguments.model, arguments.loads, arguments.weights, arguments.repeats)
