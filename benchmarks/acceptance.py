@@ -1,6 +1,6 @@
 """Measures the default pair's acceptance length with chains, trees, n-gram drafts and the int8 drafter.
 
-    python benchmarks/acceptance.py PROMPTS.jsonl [MORE.jsonl ...]
+    python -m benchmarks.acceptance PROMPTS.jsonl [MORE.jsonl ...]
 
 Each figure starts from a fresh engine, so calibration has learned only from the prompts that it is measured on.
 """
@@ -21,13 +21,14 @@ from dspine_trt.defaults import DRAFTER, TARGET
 from dspine_trt.statistics import Speculation
 from dspine_trt.tools.prompts import Conversation, read_prompts
 
+from .rewrite import REWRITE, SOURCE
+
 NUM_PROMPTS = 40
 MAX_TOKENS = 128
 BATCH_SIZE = 4
 MAX_SEQ_LEN = 8192
 CHAIN = {"speculation": "chain"}
 TREE = {"speculation": "tree", "max_draft_tokens": 63}
-REWRITE_INPUT = Path(__file__).with_name("rewrite_input.txt")  # Any edit to this file changes the rewrite figures.
 NON_ENGLISH_PROMPTS = (
     "Explique en français pourquoi le ciel est bleu.",
     "Écris une courte lettre à un ami pour l'inviter à dîner.",
@@ -120,10 +121,8 @@ def rewrite_length(**options: object) -> float:
     """
     pair = Checkpoints.open(TARGET, DRAFTER)
     tokenizer = pair.target.tokenizer
-    source = REWRITE_INPUT.read_text(encoding="utf-8")
-    instruction = f"Rewrite this file, with `task` renamed to `entry` and nothing else changed.\n```python\n{source}```"
-    prompt = tokenizer.encode_chat([{"role": "user", "content": instruction}], {}, MAX_SEQ_LEN)
-    answer = tokenizer.encode("```python\n" + re.sub(r"\btask\b", "entry", source), MAX_SEQ_LEN)
+    prompt = tokenizer.encode_chat([{"role": "user", "content": REWRITE}], {}, MAX_SEQ_LEN)
+    answer = tokenizer.encode("```python\n" + re.sub(r"\btask\b", "entry", SOURCE), MAX_SEQ_LEN)
     next_token_at = torch.tensor(prompt[1:] + answer + [0] * 128)  # The zeros serve drafts that pass the answer's end.
 
     engine, _ = load_engine(pair, resolve_config(pair, device="cpu", **options))

@@ -103,11 +103,15 @@ class LlamaServer(NamedTuple):
         if response.status != 200:
             sys.exit(f"llama.cpp refused a request: {response.data.decode()}")
         replies = response.json() if len(prompts) > 1 else [response.json()]
-        return [Answer(each["tokens"], each["timings"]["prompt_ms"], each["timings"]["predicted_ms"]) for each in replies]
+        return [
+            Answer(each["tokens"], each["timings"]["prompt_ms"], each["timings"]["predicted_ms"]) for each in replies
+        ]
 
 
 @contextlib.contextmanager
-def llama_server(program: str, model: Path, settings: str, requests: int = 1, tokens: int = 2048) -> Iterator[LlamaServer]:
+def llama_server(
+    program: str, model: Path, settings: str, requests: int = 1, tokens: int = 2048
+) -> Iterator[LlamaServer]:
     """Start a server with room for `requests` at once, of `tokens` each."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -11,7 +11,7 @@ from pathlib import Path
 from dspine_trt import LLM, SamplingParams
 from dspine_trt.tools.prompts import BUILT_IN
 
-SOURCE = Path(__file__).with_name("rewrite_input.txt").read_text(encoding="utf-8")
+SOURCE = Path(__file__).with_name("rewrite_input.txt").read_text(encoding="utf-8")  # An edit changes the figures.
 REWRITE = f"Rewrite this file, with `task` renamed to `entry` and nothing else changed.\n```python\n{SOURCE}```"
 
 

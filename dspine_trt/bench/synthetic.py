@@ -51,7 +51,7 @@ class RandomFiles(ModelFiles):
     def tensor(self, name: str) -> Tensor:
         return self.reader(torch.device("cpu"), torch.bfloat16)(name)
 
-    def reader(self, device: torch.device, dtype: torch.dtype) -> Reader:
+    def reader(self, device: torch.device, dtype: torch.dtype, *, for_packing: bool = False) -> Reader:
         def read(name: str) -> Tensor:
             shape = self.shapes[name]
             if len(shape) == 0:  # A DSpine checkpoint's scalars are format versions.

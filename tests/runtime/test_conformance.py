@@ -5,6 +5,7 @@ import torch
 
 from dspine_plugins.top_k import top_k
 from dspine_runtime.models.drafters import dspine
+from dspine_runtime.spec_decode import block_drafter
 from dspine_trt import SamplingParams
 from tests.support.fakes import drain, run, submit
 from tests.support.kit import (
@@ -30,7 +31,13 @@ UNTUNED = {"draft_precision": "full", "copy_drafts": False, "calibrate": False}
 @pytest.mark.parametrize("case", [0, 1])
 def test_tensors_match_the_authors(case, monkeypatch):
     logits = []
-    monkeypatch.setattr(dspine, "top_k", lambda first_pass, k: logits.append(first_pass) or top_k(first_pass, k=k))
+
+    def keep_logits(first_pass, k):
+        logits.append(first_pass)
+        return top_k(first_pass, k=k)
+
+    monkeypatch.setattr(dspine, "top_k", keep_logits)
+    monkeypatch.setattr(block_drafter, "MOST_TOKENS", 0)  # A replay would not call Python.
     engine = kit_engine()
     drafts = record_drafts(engine)
     run(engine, PROMPTS[case], eos=END_TOKENS)

@@ -247,7 +247,9 @@ def _weigh_values(inputs: _Inputs, queries: int, keys: int, buffers: _Buffers) -
                 weights = buffers.scores + query * score_bytes + 4 * start
                 sums = buffers.sums + query * row_bytes + offset
                 count = min(_TILE_ROWS, queries - query)
-                _multiply_and_add(weights, score_bytes, buffers.panel + offset, row_bytes, steps, sums, row_bytes, count)
+                _multiply_and_add(
+                    weights, score_bytes, buffers.panel + offset, row_bytes, steps, sums, row_bytes, count
+                )
 
 
 @compiled

@@ -13,7 +13,7 @@ from dspine_plugins.sample import SamplingMetadata
 from . import rows
 from .intrinsics import allocate, bools, compiled, exp_of_negative, floats, free, inline, ints
 from .noise import gumbel, noise_key
-from .threads import NUM_TOKENS, Kernel, next_task, take_arguments
+from .threads import NUM_TOKENS, Kernel, addresses, next_task, take_arguments
 
 _FIELDS = len(SamplingMetadata._fields)
 _TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _REPETITION, _PRESENCE, _FREQUENCY = range(7)
@@ -148,5 +148,5 @@ def accepts(inputs: Sequence[Any]) -> bool:
 def launch(inputs: Sequence[Any], outputs: Sequence[Tensor], workspace: Sequence[Tensor]) -> None:
     requests, depth, k = inputs[2].shape
     vocabulary = inputs[-1].shape[1]
-    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (*inputs, *outputs)]
-    _score_edges.run(*addresses, depth, k, vocabulary, num_tokens=requests * depth, work_per_token=32 * k * k)
+    sizes = depth, k, vocabulary
+    _score_edges.run(*addresses(*inputs, *outputs), *sizes, num_tokens=requests * depth, work_per_token=32 * k * k)

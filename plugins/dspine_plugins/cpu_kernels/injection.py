@@ -12,7 +12,7 @@ from dspine_plugins.injection import TINY
 from . import rows
 from .intrinsics import floats, inline, sigmoid
 from .norm import normalize
-from .threads import NUM_TOKENS, Kernel, as_float, float_argument, next_task, take_arguments
+from .threads import NUM_TOKENS, Kernel, addresses, as_float, float_argument, next_task, take_arguments
 
 _OUTPUTS_A_TASK = 32
 
@@ -106,9 +106,9 @@ def scratch(inputs: Sequence[Tensor], **attributes: float) -> list[tuple[int, to
 def launch(
     inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Sequence[Tensor], *, eps: float, norm_eps: float
 ) -> None:
-    x, residual, anchor, read, mix, bias, write, norm = (tensor.data_ptr() for tensor in inputs)
-    normalized, after, before, gates = (tensor.data_ptr() for tensor in outputs)
-    codes, terms, messages = (tensor.data_ptr() for tensor in workspace)
+    x, residual, anchor, read, mix, bias, write, norm = addresses(*inputs)
+    normalized, after, before, gates = addresses(*outputs)
+    codes, terms, messages = addresses(*workspace)
     requests, block, hidden = inputs[0].shape
     code = inputs[3].shape[0]
     rank = inputs[5].shape[0]

@@ -15,9 +15,11 @@ HAS_AVX512 = "+avx512f" in _FEATURES
 STREAMING_LOCALITY = 0 if _CPU_NAME.startswith("znver") else 2
 """How weights are prefetched. AMD's cores read as fast without the last-level cache, which then keeps all else."""
 
-inline = njit(forceinline=True, error_model="numpy")
+# Only kernels call these helpers, so they need no wrappers for Python, which take longer to compile than they do.
+_HELPER_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+inline = njit(forceinline=True, **_HELPER_OPTIONS)
 """Decorates a helper of the kernels."""
-compiled = njit(error_model="numpy")
+compiled = njit(**_HELPER_OPTIONS)
 """Decorates a helper that is too large to be copied into each of its callers."""
 
 
@@ -36,6 +38,7 @@ def _pointer_to(element: Any) -> Callable[[int], Any]:
 
 
 floats = _pointer_to(types.float32)
+doubles = _pointer_to(types.float64)
 bools = _pointer_to(types.uint8)
 shorts = _pointer_to(types.int16)
 ints = _pointer_to(types.int32)

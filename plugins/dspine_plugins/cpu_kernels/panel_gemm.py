@@ -13,7 +13,7 @@ from . import rows
 from .intrinsics import HAS_AVX512, allocate, floats, free, inline, round_to_integer, shorts
 from .threads import NUM_TOKENS, Kernel, next_task, take_arguments
 from .tile import FP8_FACTOR, Element, make_tile_multiplier
-from .vectors import LANES, broadcast, load, maximum, largest_lane, store, sum_of_lanes
+from .vectors import LANES, broadcast, largest_lane, load, maximum, store, sum_of_lanes
 
 PANEL_WIDTH = 2 * LANES
 _TILE_TOKENS = 12 if HAS_AVX512 else 6  # Each token's sums take two registers, and there are 32 or 16 of them.

@@ -12,7 +12,7 @@ from dspine_plugins.sample import NO_TOKEN, SamplingMetadata, adjusted_chunks
 from . import rows
 from .intrinsics import compiled, exp_of_negative, floats, inline, ints
 from .noise import gumbel, noise_key, uniform
-from .threads import NUM_TOKENS, Kernel, next_task, take_arguments
+from .threads import NUM_TOKENS, Kernel, addresses, next_task, take_arguments
 
 _FIELDS = len(SamplingMetadata._fields)
 _TEMPERATURE, _TOP_K, _TOP_P, _MIN_P = range(4)
@@ -71,9 +71,9 @@ def _count_above(logits: Any, vocabulary: int, floor: Any) -> int:
 
 
 @compiled
-def _weight_above(logits: Any, vocabulary: int, top: int, floor: Any, temperature: Any) -> int:
+def _weight_above(logits: Any, vocabulary: int, top: int, floor: Any, temperature: Any) -> Any:
     max_logit = logits[top]
-    total = 0
+    total = np.int64(0)
     for token in range(vocabulary):
         weight = exp_of_negative((logits[token] - max_logit) / temperature)
         total += np.int32(weight * _WEIGHT_UNIT + np.float32(0.5)) if logits[token] > floor else 0
@@ -114,7 +114,9 @@ def _draw(logits: Any, vocabulary: int, top: int, settings: Any, key: Any) -> in
         if floor == logits[top]:
             return token
         passes_min_p = exp_of_negative((floor - logits[top]) / temperature) >= settings[_MIN_P]
-        if passes_min_p and (not has_top_p or _weight_above(logits, vocabulary, top, floor, temperature) <= top_p_limit):
+        if passes_min_p and (
+            not has_top_p or _weight_above(logits, vocabulary, top, floor, temperature) <= top_p_limit
+        ):
             return token
 
 
@@ -153,5 +155,5 @@ def launch(inputs: Sequence[Any], outputs: Sequence[Tensor], workspace: Sequence
         choice = values.data_ptr(), outputs[0][chunk].data_ptr(), vocabulary
         _choose_greedily.run(*choice, num_tokens=len(values), work_per_token=vocabulary // 2)
         if not greedy:
-            tables = [tensor.data_ptr() for tensor in (positions[chunk], token_to_req[chunk], sampling_metadata, seeds)]
+            tables = addresses(positions[chunk], token_to_req[chunk], sampling_metadata, seeds)
             _choose_at_random.run(*choice, *tables, num_tokens=len(values), work_per_token=vocabulary)

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numba import carray, cfunc, types
+from torch import Tensor
 
 from .intrinsics import fetch_and_increment, inline
 
@@ -39,25 +40,29 @@ _parallel.restype = None
 
 
 class Launch(NamedTuple):
-    """A launch that was recorded instead of being run."""
+    """One call of a kernel. `work` is roughly its number of multiplications."""
 
     function: int
     arguments: tuple[int, ...]
-    work_per_token: int
+    work: int
+
+    def run(self) -> None:
+        shared = array("q", self.arguments)
+        threads = torch.get_num_threads() if self.work >= _LEAST_PARALLEL_WORK else 1
+        _parallel(self.function, shared.buffer_info()[0], threads, 0)
 
 
-_recorded: ContextVar[list[Launch] | None] = ContextVar("recorded", default=None)
+_handler: ContextVar[Callable[[Launch], None]] = ContextVar("launch_handler", default=Launch.run)
 
 
 @contextlib.contextmanager
-def recording_launches() -> Iterator[list[Launch]]:
-    """Within this context, and on this thread, a launch is added to the list and does not run."""
-    launches: list[Launch] = []
-    token = _recorded.set(launches)
+def intercept_launches(handler: Callable[[Launch], None]) -> Iterator[None]:
+    """Within this context, and on this thread, `handler` receives each launch in place of `Launch.run`."""
+    token = _handler.set(handler)
     try:
-        yield launches
+        yield
     finally:
-        _recorded.reset(token)
+        _handler.reset(token)
 
 
 @cache
@@ -78,20 +83,14 @@ class Kernel:
         self._address = 0
 
     def run(self, *others: int, num_tokens: int, work_per_token: int, requests: int = 0) -> None:
-        """The kernel finds `others` from entry `OTHERS` on. None of them may depend on the two counts.
+        """The kernel finds `others` from entry `OTHERS` on. None of them may depend on the two counts."""
+        handler = _handler.get()
+        handler(self.prepare(*others, num_tokens=num_tokens, work_per_token=work_per_token, requests=requests))
 
-        `work_per_token` is roughly a number of multiplications.
-        """
+    def prepare(self, *others: int, num_tokens: int, work_per_token: int, requests: int = 0) -> Launch:
         if not self._address:
             self._compile()
-        arguments = (0, num_tokens, requests, *others)
-        recorded = _recorded.get()
-        if recorded is not None:
-            recorded.append(Launch(self._address, arguments, work_per_token))
-            return
-        shared = array("q", arguments)
-        threads = torch.get_num_threads() if work_per_token * num_tokens >= _LEAST_PARALLEL_WORK else 1
-        _parallel(self._address, shared.buffer_info()[0], threads, 0)
+        return Launch(self._address, (0, num_tokens, requests, *others), work_per_token * num_tokens)
 
     def _compile(self) -> None:
         signature = types.void(types.CPointer(types.int64))
@@ -103,6 +102,11 @@ class Kernel:
         if self._compiled is None:
             self._compiled = compiled
         self._address = self._compiled.address
+
+
+def addresses(*tensors: Tensor | None) -> list[int]:
+    """Turn tensors into a kernel's arguments. One that is left out has the address 0."""
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
 @inline

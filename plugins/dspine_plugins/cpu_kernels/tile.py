@@ -77,7 +77,9 @@ def _emit_loop(builder: Any, element: Element, width: int, rows: int, accumulate
     a_rows = [pointer(a, a_stride, _INT64(row), scalar) for row in range(rows)]
     out_rows = [pointer(out, out_stride, _INT64(row), floats) for row in range(rows)]
     zeros = ir.Constant(ir.VectorType(scalar, width), None)
-    sums = [cgutils.alloca_once_value(builder, builder.load(row, align=4) if accumulates else zeros) for row in out_rows]
+    sums = [
+        cgutils.alloca_once_value(builder, builder.load(row, align=4) if accumulates else zeros) for row in out_rows
+    ]
 
     with cgutils.for_range(builder, steps) as loop:
         stored = pointer(panel, panel_stride, loop.index, ir.VectorType(_STORED[element], width))

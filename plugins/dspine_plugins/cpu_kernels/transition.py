@@ -10,7 +10,7 @@ from torch import Tensor
 from . import rows
 from .injection import gated_message, root_mean_square
 from .intrinsics import allocate, floats, free, inline, ints, prefetch
-from .threads import NUM_TOKENS, Kernel, as_float, float_argument, next_task, take_arguments
+from .threads import NUM_TOKENS, Kernel, addresses, as_float, float_argument, next_task, take_arguments
 
 
 @inline
@@ -87,7 +87,6 @@ def launch(
     requests, block, hidden = inputs[0].shape
     rank = inputs[1].shape[2]
     k = inputs[4].shape[2]
-    addresses = [tensor.data_ptr() for tensor in (*inputs, *outputs)]
-    sizes = block, hidden, rank, k
+    sizes = block, hidden, rank, k, float_argument(norm_eps)
     work = k * rank * (rank + k)
-    _transitions.run(*addresses, *sizes, float_argument(norm_eps), num_tokens=requests * block, work_per_token=work)
+    _transitions.run(*addresses(*inputs, *outputs), *sizes, num_tokens=requests * block, work_per_token=work)

@@ -147,8 +147,8 @@ def _overload_operator(python_operator: Callable[[Any, Any], Any], emit: Callabl
     def apply(typing_context: Any, a: Any, b: Any) -> Any:
         return _VECTOR(_VECTOR, _VECTOR), _generator(emit)
 
-    @overload(python_operator, jit_options={"forceinline": True})
-    def choose(a, b):  # type: ignore[no-untyped-def]  # Numba wants this signature to equal the lambda's.
+    @overload(python_operator, jit_options={"forceinline": True}, strict=False)
+    def choose(a: Any, b: Any) -> Any:
         return (lambda a, b: apply(a, b)) if a == b == _VECTOR else None
 
 

@@ -79,7 +79,8 @@ class ModelFiles:
         stored = {}
         for path in self.weight_files:
             try:
-                file = safe_open(path, "pt")
+                # A mapped file would stay in the process's memory, beside the weights that are converted from it.
+                file = safe_open(path, "pt", backend="pread")
             except (SafetensorError, OSError) as error:
                 raise CheckpointError(f"{path} is damaged or incomplete: {error}") from error
             for key in file.keys():  # noqa: SIM118
@@ -118,12 +119,17 @@ class ModelFiles:
         file, key = self._stored[name]
         return file.get_tensor(key)
 
-    def reader(self, device: torch.device, dtype: torch.dtype) -> Reader:
-        """Return a reader that converts tensors to `dtype`, apart from FP8 weights and those that need float32."""
+    def reader(self, device: torch.device, dtype: torch.dtype, *, for_packing: bool = False) -> Reader:
+        """Return a reader that converts tensors to `dtype`, apart from FP8 weights and those that need float32.
+
+        `for_packing` leaves 16-bit projections as they are for a float32 model on a CPU, which would narrow them again.
+        """
+        keeps_16_bits = for_packing and device.type == "cpu" and dtype == torch.float32
 
         def read(name: str) -> Tensor:
             tensor = self.tensor(name)
-            if tensor.element_size() == 1:
+            is_kept = keeps_16_bits and tensor.element_size() == 2 and name.endswith("_proj.weight")
+            if is_kept or tensor.element_size() == 1:
                 return tensor.to(device)
             return tensor.to(device, torch.float32 if name.endswith(_FLOAT32_SUFFIXES) else dtype)
 

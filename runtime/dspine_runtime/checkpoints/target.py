@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
+
 from dspine_runtime.config.decoder import EMBEDDING, HEAD, DecoderConfig, Shapes
 from dspine_runtime.config.defaults import with_defaults
 from dspine_runtime.config.keys import check_target_keys
@@ -84,6 +86,13 @@ class TargetCheckpoint:
         for name in fp8_weights:  # Activations are never quantised, so their scales are not used.
             optional[name.removesuffix("weight") + "input_scale"] = (1,)
         self.files.check(required, optional, set(fp8_weights))
+
+    @property
+    def declared_dtype(self) -> torch.dtype:
+        """The weights' dtype according to the config, which is known before they are downloaded."""
+        sections = self.files.config, _text_settings(self.files.config)
+        names = [section.values.get(key) for section in sections for key in ("dtype", "torch_dtype")]
+        return torch.float32 if "float32" in names else torch.bfloat16
 
     @property
     def head_name(self) -> str:

@@ -32,6 +32,7 @@ class RoundShape(NamedTuple):
     nodes: int  # The size of each request's tree before it is cut to fit the budget. With 1, nothing is drafted.
     sampler_mode: SamplerMode = SamplerMode.GREEDY
     guided: bool = False  # Some request has a grammar, so the host takes part in the round.
+    ngram_only: bool = False  # The drafter's model is paused, and only n-grams draft. No CUDA graph has this.
 
     @classmethod
     def plain(cls, requests: int) -> "RoundShape":

@@ -125,14 +125,14 @@ class ModelRunner:
             assert isinstance(drafter, HostDrafter)
             self._compute.submit(partial(drafter.set_drafts, self.executor.state, plan.drafts))
         self._set_grammars(scheduled.grammars)
-        layout = self.executor.output_layout(plan.shape.nodes, plan.shape.sampler_mode)
+        layout = self.executor.output_layout(plan.shape.nodes, plan.shape.sampler_mode, plan.shape.ngram_only)
         run = partial(self.run_round, scheduled.req_indices, plan.shape, plan.draft_prices)
         wait = self._buffers.launch(run, len(scheduled.req_indices), layout.width)
 
         def read() -> list[StepOutput]:
             outputs, features = layout.read(wait())
             if layout.feature_width:
-                self._calibrate(scheduled.req_indices, outputs, features)
+                self._calibrate(scheduled, outputs, features)
             return _mark_overruns(outputs, scheduled.grammars)
 
         return read
@@ -151,11 +151,12 @@ class ModelRunner:
         if grammars:
             self._compute.submit(partial(self.executor.grammar_masker.set_grammars, grammars))
 
-    def _calibrate(self, req_indices: Sequence[int], outputs: Sequence[StepOutput], features: np.ndarray) -> None:
+    def _calibrate(self, scheduled: ScheduledRound, outputs: Sequence[StepOutput], features: np.ndarray) -> None:
         """Teach the drafter which of its drafts were accepted. A grammar's choices say little about the drafter."""
-        assert self.executor.drafter and self.executor.drafter.calibration
-        calibration = self.executor.drafter.calibration
-        for req_index, output, request_features in zip(req_indices, outputs, features):
+        drafter = self.executor.drafter_for(scheduled.plan.shape.ngram_only)
+        assert drafter and drafter.calibration
+        calibration = drafter.calibration
+        for req_index, output, request_features in zip(scheduled.req_indices, outputs, features):
             request = self._requests[req_index]
             if output.tokens and request.params.speculation and not request.guided and not output.draft_failed:
                 is_sampled = request.params.effective_temperature > 0

@@ -1,5 +1,6 @@
 """A pass's results as one int32 matrix with a row for each request, so that they reach the host in one copy."""
 
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -75,7 +76,8 @@ class OutputLayout(NamedTuple):
 
     def read(self, matrix: np.ndarray) -> tuple[list[StepOutput], np.ndarray]:
         """Each request's output, and its calibration features."""
-        all_counts, tokens, failed, scores, features, entries = np.split(matrix, np.cumsum(self.sections[:-1]), 1)
+        bounds = pairwise(accumulate(self.sections, initial=0))
+        all_counts, tokens, failed, scores, features, entries = (matrix[:, start:end] for start, end in bounds)
         accept_probs = np.exp(scores.view(np.float32))
         outputs = []
         for request, fields in enumerate(all_counts.tolist()):

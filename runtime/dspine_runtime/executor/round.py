@@ -25,7 +25,7 @@ from dspine_runtime.utils.nvtx import nvtx_range
 
 from .grammar_mask import GrammarMasker
 from .output_layout import AcceptResult, OutputLayout
-from .token_budget import share_token_budget
+from .token_budget import cut_by_price, share_token_budget
 
 
 class PackedTokens(NamedTuple):
@@ -55,9 +55,13 @@ class RoundExecutor:
     whole round can be captured in a CUDA graph.
     """
 
-    def __init__(self, target: CausalLM, drafter: Drafter | None, limits: Limits) -> None:
+    def __init__(
+        self, target: CausalLM, drafter: Drafter | None, limits: Limits, ngram_drafter: Drafter | None = None
+    ) -> None:
+        """`ngram_drafter` stands in for `drafter` in the rounds that are `ngram_only`."""
         self.target = target
         self.drafter = drafter
+        self.ngram_drafter = ngram_drafter
         self.limits = limits
         self.depth = drafter.depth if drafter else 0
         self._target_layer_ids = drafter.target_layer_ids if drafter else ()
@@ -70,7 +74,7 @@ class RoundExecutor:
 
     def round(self, req_indices: Tensor, shape: RoundShape, draft_prices: np.ndarray | None = None) -> Tensor:
         """Advance some requests by one or more tokens each. `OutputLayout` describes the result."""
-        output_layout = self.output_layout(shape.nodes, shape.sampler_mode)
+        output_layout = self.output_layout(shape.nodes, shape.sampler_mode, shape.ngram_only)
         device = self.state.device
         with nvtx_range("draft", device):
             batch = self.state.gather(req_indices)
@@ -82,16 +86,17 @@ class RoundExecutor:
         with nvtx_range("accept", device):
             accepted = self.accept(logits, packed, output_layout, shape.guided)
         with nvtx_range("commit", device):
-            self.commit(accepted, packed, trace)
+            self.commit(accepted, packed, trace, shape.ngram_only)
             return output_layout.write(accepted, logits, tree)
 
     def draft(self, batch: Batch, shape: RoundShape) -> Tree:
         """Guess a tree of continuations for each request. A plain round's tree is only its root."""
-        if not self.drafter or shape.nodes == 1:
+        drafter = self.drafter_for(shape.ngram_only)
+        if not drafter or shape.nodes == 1:
             return Tree.without_drafts(batch.anchors)
         if self.limits.window:
             batch = batch._replace(page_table=self.state.draft_table[batch.req_indices])
-        tree = self.drafter.propose(self.state, batch)
+        tree = drafter.propose(self.state, batch)
         return self.grammar_masker.prune_and_jump_forward(tree) if shape.guided else tree
 
     def select(
@@ -102,8 +107,10 @@ class RoundExecutor:
         sizes = torch.minimum(room_in_context, self.state.max_tree_sizes[batch.req_indices]).clamp(max=shape.nodes)
         sizes = torch.where(self.state.remaining[batch.req_indices] > 0, sizes, 0)
         num_tokens = shape.num_tokens
-        if shape.nodes > 1 and (draft_prices is not None or num_tokens < shape.requests * shape.nodes):
-            sizes, num_tokens = share_token_budget(tree.scores, sizes, num_tokens, draft_prices)
+        if shape.nodes > 1 and draft_prices is not None:
+            sizes, num_tokens = cut_by_price(tree.scores, sizes, draft_prices)
+        elif shape.nodes > 1 and num_tokens < shape.requests * shape.nodes:
+            sizes = share_token_budget(tree.scores, sizes, num_tokens)
 
         tokens, parents, token_to_req, slot_mapping, attn_metadata = tree_metadata(
             tree.tokens,
@@ -165,7 +172,7 @@ class RoundExecutor:
         state.advance(packed.req_indices, tokens, counts.emitted, counts.remaining)
         return AcceptResult(path, tokens, accept_counts)
 
-    def commit(self, accepted: AcceptResult, packed: PackedTokens, trace: Trace) -> None:
+    def commit(self, accepted: AcceptResult, packed: PackedTokens, trace: Trace, ngram_only: bool = False) -> None:
         """Move the accepted nodes' keys and values into sequence order, and bring the drafter's cache up to date.
 
         The drafter is kept up to date in plain rounds too, so that it can resume at any time.
@@ -180,7 +187,7 @@ class RoundExecutor:
             self.cache.replay(trace.recurrent_log, accepted.path, packed.req_indices, emitted)
         draft_slots = self._draft_slot_mapping(slot_mapping, packed.token_to_req, packed.positions)
         hidden_states = TargetHiddenStates(
-            trace.aux_hidden_states, packed.positions, draft_slots, packed.req_indices, idle=is_plain
+            trace.aux_hidden_states, packed.positions, draft_slots, packed.req_indices, idle=is_plain or ngram_only
         )
         self.drafter.update_context(self.state, hidden_states)
 
@@ -211,8 +218,12 @@ class RoundExecutor:
             logits = self.target.head(hidden[attn_metadata.query_ranges[:, 1] - 1])
             return output_layout.write(self.accept(logits, last_tokens, output_layout, guided), logits)
 
-    def output_layout(self, nodes: int, sampler_mode: SamplerMode) -> OutputLayout:
-        calibration = self.drafter.calibration if self.drafter and nodes > 1 else None
+    def drafter_for(self, ngram_only: bool) -> Drafter | None:
+        return self.ngram_drafter if ngram_only else self.drafter
+
+    def output_layout(self, nodes: int, sampler_mode: SamplerMode, ngram_only: bool = False) -> OutputLayout:
+        drafter = self.drafter_for(ngram_only)
+        calibration = drafter.calibration if drafter and nodes > 1 else None
         feature_width = calibration.width if calibration else 0
         steps = min(nodes, self.depth + 1)
         return OutputLayout(steps, nodes, feature_width, sampler_mode, self.target.config.vocabulary)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from dspine_plugins.norm import add_norm
+from dspine_runtime.utils.device import release_free_memory
 
 from .attention import Attention
 from .weight_loader import WeightLoader
@@ -59,6 +60,8 @@ class DecoderStack(nn.ModuleList):
                 eps=config.eps,
             )
             self.append(layer)
+            if weights.pack_for:
+                release_free_memory()
         self.first_norm = weights.norm("layers.0.input_layernorm")
 
     if TYPE_CHECKING:

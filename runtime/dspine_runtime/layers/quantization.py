@@ -7,7 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dspine_plugins.gemm import QUANTIZED_DTYPES, Quantization, default_tiling, dense_linear, dequantize, quantize, scaled_linear
+from dspine_plugins.gemm import (
+    QUANTIZED_DTYPES,
+    Quantization,
+    default_tiling,
+    dense_linear,
+    dequantize,
+    quantize,
+    scaled_linear,
+)
 from dspine_plugins.panel_gemm import panel_in_features, panel_linear, to_panels
 from dspine_runtime.utils.device import cpu_multiplies_bfloat16
 
@@ -78,12 +86,17 @@ class DenseMatrix(WeightMatrix):
 
     def to_panels(self) -> "PanelMatrix | None":
         """Most checkpoints have 16-bit weights, which float32 only pads with zeros."""
+        ones = torch.ones(len(self.weight), 1)
+        if self.weight.element_size() == 2:
+            return PanelMatrix.from_rows(self.weight, ones)
         for dtype in (torch.bfloat16, torch.float16):
-            narrow = self.weight.to(dtype)
-            pieces = zip(narrow.split(_ROWS_AT_ONCE), self.weight.split(_ROWS_AT_ONCE), strict=True)
-            if all(piece.float().equal(original) for piece, original in pieces):
-                return PanelMatrix.from_rows(narrow, torch.ones(len(narrow), 1))
+            if all(piece.to(dtype).to(piece.dtype).equal(piece) for piece in self.weight.split(_ROWS_AT_ONCE)):
+                return PanelMatrix.from_rows(self.weight.to(dtype), ones)
         return None
+
+    def packed(self, dtype: torch.dtype) -> WeightMatrix:
+        matrix = super().packed(dtype)
+        return DenseMatrix(self.to_dense(dtype)) if matrix is self and self.weight.dtype != dtype else matrix
 
 
 class PanelMatrix(WeightMatrix):

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from dspine_plugins.gemm import QUANTIZED_DTYPES
+from dspine_plugins.panel_gemm import panel_linear
 from dspine_runtime.backends.parity import Parity
 from dspine_runtime.backends.pytorch import torch_backend
 from dspine_runtime.backends.selector import Choice, choose_backend
@@ -15,6 +17,8 @@ from dspine_runtime.checkpoints.bundle import Bundle
 from dspine_runtime.checkpoints.drafters.block import BlockCheckpoint
 from dspine_runtime.checkpoints.drafters.lm import LMCheckpoint
 from dspine_runtime.checkpoints.pair import Checkpoints
+from dspine_runtime.checkpoints.target import TargetCheckpoint
+from dspine_runtime.config.decoder import DecoderConfig
 from dspine_runtime.core.limits import Limits
 from dspine_runtime.core.round_shapes import RoundShapes
 from dspine_runtime.engine.core import EngineCore, MakeDraftPolicy
@@ -29,7 +33,7 @@ from dspine_runtime.models.causal_lm import CausalLM
 from dspine_runtime.models.drafters.registry import make_tables
 from dspine_runtime.planner.cost_model import Costs
 from dspine_runtime.planner.learning import LearningPlanner
-from dspine_runtime.planner.policy import MARGIN, NGRAM_MARGIN, Planner
+from dspine_runtime.planner.policy import MARGIN, NGRAM_MARGIN, NgramRounds, Planner
 from dspine_runtime.planner.profile_run import CONTEXTS, time_rounds
 from dspine_runtime.spec_decode.block_drafter import Backend, BlockDrafter, BlockPass
 from dspine_runtime.spec_decode.host_drafter import HostDrafter
@@ -69,13 +73,27 @@ def load_target(checkpoints: Checkpoints, options: ResolvedArgs) -> CausalLM:
     config = checkpoint.config.decoder
     if options.quantization:
         config = config.quantized(options.quantization)
-    stored = torch.float8_e4m3fn if config.quantization and options.device.type == "cuda" else options.dtype
-    check_fits(sum(map(math.prod, checkpoint.config.tensor_shapes().values())), stored, options.device)
+    num_weights = sum(map(math.prod, checkpoint.config.tensor_shapes().values()))
+    check_fits(num_weights, _dtype_in_memory(checkpoint, config, options), options.device)
     checkpoint.check_weights()
     with make_current(options.device):
-        read = checkpoint.files.reader(options.device, options.dtype)
+        read = checkpoint.files.reader(options.device, options.dtype, for_packing=True)
         model = checkpoint.config.model_class(config, read, checkpoint.head_name, pack_for=options.dtype)
+        if options.quantization == "int8":
+            _quantize_head(model)
         return _prepared(model, options)
+
+
+def _dtype_in_memory(checkpoint: TargetCheckpoint, config: DecoderConfig, options: ResolvedArgs) -> torch.dtype:
+    """The dtype in which most weights will be kept. The CPU kernels, which need float32 inputs, keep them small."""
+    has_cpu_kernels = options.device.type == "cpu" and options.dtype == torch.float32 and panel_linear.cpu_kernel
+    if config.quantization and (has_cpu_kernels or options.device.type == "cuda"):
+        return QUANTIZED_DTYPES[config.quantization]
+    return checkpoint.declared_dtype if has_cpu_kernels else options.dtype
+
+
+def _quantize_head(model: CausalLM) -> None:
+    model.head = Linear(as_matrix(model.head_matrix, "int8"))
 
 
 @torch.inference_mode()
@@ -143,13 +161,13 @@ class _Loader:
         options = self.options
         config = draft.config.at(options.drafting.draft_precision)
         read = draft.files.reader(options.device, options.dtype)
-        tables = make_tables(config, read, target.head_matrix, target.head.matrix)
+        exact_head = None if target.config.quantization == "int8" else target.head.matrix
+        tables = make_tables(config, read, target.head_matrix, exact_head)
 
         def make_executor(backend: Backend, limits: Limits) -> RoundExecutor:
             block = BlockPass(config, backend, target.embedding, tables, limits)
-            return RoundExecutor(
-                target, BlockDrafter(block, self.tree_builder(config, options.drafting, options.device)), limits
-            )
+            drafter = BlockDrafter(block, self.tree_builder(config, options.drafting, options.device))
+            return RoundExecutor(target, drafter, limits, self._ngram_drafter(drafter.depth))
 
         modules = torch_backend(config, read)
         self.startup.check_kernels(partial(make_executor, modules), options.sizes, self.shapes)
@@ -180,10 +198,10 @@ class _Loader:
         drafting = options.drafting
         config = draft.config.at(drafting.draft_precision)
         config = config.drafting(drafting.max_draft_tokens, chain=drafting.speculation == "chain")
-        read = draft.files.reader(options.device, options.dtype)
+        read = draft.files.reader(options.device, options.dtype, for_packing=True)
         model = draft.model.config.model_class(config.decoder, read, draft.model.head_name, pack_for=options.dtype)
         if drafting.draft_precision == "int8":
-            model.head = Linear(as_matrix(model.head_matrix, "int8"))
+            _quantize_head(model)
         weights = _weights(target, _prepared(model, options))
         # A hybrid target cannot judge several prefixes in one pass, since its recurrent state exists only for the last.
         plugins = [] if target.config.gdn else [self._prefix_verifier(model, weights)]
@@ -191,9 +209,8 @@ class _Loader:
         def make_executor(limits: Limits) -> RoundExecutor:
             limits = replace(limits, lag=LAG)
             tree_builder = self.tree_builder(config, drafting, options.device)
-            return RoundExecutor(
-                target, LMDrafter(config, model, tree_builder, limits, target.config.vocabulary), limits
-            )
+            drafter = LMDrafter(config, model, tree_builder, limits, target.config.vocabulary)
+            return RoundExecutor(target, drafter, limits, self._ngram_drafter(drafter.depth))
 
         fit = partial(fit_cache, options.sizes, [target.config, config.decoder], weights)
         executor = self.startup.build_executor(
@@ -232,6 +249,14 @@ class _Loader:
         engine = EngineCore(executor, shapes, execution, draft_policy=lambda runner: remote, plugins=[remote])
         return engine, replace(resolved, backend="remote", backend_reason=f"drafts come from {url}")
 
+    def _ngram_drafter(self, max_depth: int) -> NgramDrafter | None:
+        """On a CPU, n-grams draft alone while the planner pauses the model. On a GPU, that would take more graphs."""
+        drafting = self.options.drafting
+        if not (self.shapes.adaptive and drafting.copy_drafts and self.options.device.type == "cpu"):
+            return None
+        chain = replace(drafting, max_draft_tokens=min(drafting.max_draft_tokens, max_depth))
+        return NgramDrafter(chain, self.options.device)
+
     def _prefix_verifier(self, model: CausalLM, weights: list[torch.Tensor]) -> PrefixVerifier:
         """The small model's engine is built later. Its kernels are compiled now, when no request has to wait."""
         sizes = self.options.sizes
@@ -243,7 +268,7 @@ class _Loader:
             return None
         identity = self.target.config, draft_config, self.options.dtype, backend, self.options.drafting
         fallbacks = [check.name for check in self.startup.checks if check.outcome == "fallback"]
-        return partial(_make_planner, (identity, fallbacks), margin)
+        return partial(_make_planner, (identity, fallbacks), margin, self.options.drafting.copy_drafts)
 
 
 @torch.inference_mode()
@@ -286,12 +311,15 @@ def _weights(target: CausalLM, *others: nn.Module) -> list[torch.Tensor]:
     return [target.embedding, *(weight for module in (target, *others) for weight in module.parameters())]
 
 
-def _make_planner(identity: Any, margin: float, runner: ModelRunner) -> Planner:
+def _make_planner(identity: Any, margin: float, copy_drafts: bool, runner: ModelRunner) -> Planner:
     """Rounds are timed once for each pair of models, backend and set of limits, and the times are kept on disk."""
     limits = runner.executor.limits
     some_rounds_are_eager = bool(runner.graphs and runner.graphs.eager)
     key = identity, CONTEXTS, limits.max_batch_size, min(limits.capacity, 2048), some_rounds_are_eager
     timings = measured_once("costs", key, runner.executor.state.device, partial(time_rounds, runner))
-    if runner.graphs is None:
-        return LearningPlanner(runner.shapes, timings, margin)
-    return Planner(runner.shapes, Costs(timings), padded=True, margin=margin)
+    ngram_rounds = NgramRounds(runner.shapes.nodes, ngram_only=False) if copy_drafts else None
+    if runner.graphs:
+        return Planner(runner.shapes, Costs(timings), padded=True, margin=margin, ngram_rounds=ngram_rounds)
+    if ngram_drafter := runner.executor.ngram_drafter:
+        ngram_rounds = NgramRounds(ngram_drafter.depth + 1, ngram_only=True)
+    return LearningPlanner(runner.shapes, timings, margin, ngram_rounds)

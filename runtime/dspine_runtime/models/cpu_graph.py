@@ -1,11 +1,16 @@
-"""Replaying a model's layers from a recorded graph of CPU kernels, for the small passes of decoding."""
+"""Replaying a model's layers, or a drafter's pass, from a recorded graph of CPU kernels."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from dspine_plugins.attention import AttentionMetadata
+
+if TYPE_CHECKING:
+    from dspine_plugins.cpu_kernels.graph import FixedShapeCpuGraph
 
 MOST_TOKENS = 64  # With more tokens than this, the kernels take so long that the Python around them does not matter.
 
@@ -46,6 +51,32 @@ class LayersGraph:
         self._graph.replay(num_tokens, requests=metadata.page_table.shape[0])
         hidden, aux_hidden_states = self._graph.result
         return hidden[:num_tokens].clone(), [states[:num_tokens].clone() for states in aux_hidden_states]
+
+
+class GraphedFunction:
+    """Calls a function of tensors through a `FixedShapeCpuGraph` for each of its inputs' shapes, which it owns."""
+
+    def __init__(self) -> None:
+        self._graphs: dict[tuple[torch.Size, ...], tuple[list[Tensor], FixedShapeCpuGraph[Any] | None]] = {}
+
+    def call(self, function: Callable[..., tuple[Tensor, ...]], *inputs: Tensor) -> tuple[Tensor, ...]:
+        """`function` must be the same in every call."""
+        from dspine_plugins.cpu_kernels.graph import FixedShapeCpuGraph, NotRecordable
+
+        shapes = tuple(tensor.shape for tensor in inputs)
+        if shapes not in self._graphs:
+            buffers = [tensor.clone() for tensor in inputs]
+            try:
+                self._graphs[shapes] = buffers, FixedShapeCpuGraph(partial(function, *buffers))
+            except NotRecordable:
+                self._graphs[shapes] = buffers, None
+        buffers, graph = self._graphs[shapes]
+        if graph is None:
+            return function(*inputs)
+        for buffer, tensor in zip(buffers, inputs):
+            buffer.copy_(tensor)
+        graph.replay()
+        return tuple(output.clone() for output in graph.result)
 
 
 def suits_a_graph(metadata: AttentionMetadata) -> bool:

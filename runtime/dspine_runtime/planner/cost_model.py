@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 # At each of these token counts, the cost of a further token may change.
-_TOKEN_KNEES = np.array([4, 16, 64, 128, 256])
+_TOKEN_KNEES = np.array([4, 8, 16, 64, 128, 256])
 # Past this context length, a cached token may cost more, as a request's keys outgrow the processor's cache.
 _CONTEXT_KNEE = 256
 # Noise can look like a concave curve, so that shape is taken only if its error is below this share of a convex one's.
@@ -47,12 +47,17 @@ class Costs:
         return np.maximum(terms @ self._weights, self._least_seconds)
 
     def _terms(self, *sizes: ArrayLike, concave: bool) -> np.ndarray:
-        requests, tokens, drafting, context = np.broadcast_arrays(*(np.asarray(size, float) for size in sizes))
-        bends = [np.minimum(tokens, knee) if concave else np.maximum(tokens - knee, 0) for knee in self._knees]
-        verification = [np.ones_like(tokens), requests, tokens, *bends]
-        draft = [drafting, drafting * requests]
-        attention = [context * requests, np.maximum(context - _CONTEXT_KNEE, 0) * requests, context * tokens]
-        return np.stack([*verification, *draft, *attention], -1)
+        requests, tokens, drafting, context = (np.asarray(size, float) for size in sizes)
+        verification = 1, requests, tokens
+        draft = drafting, drafting * requests
+        attention = context * requests, np.maximum(context - _CONTEXT_KNEE, 0) * requests, context * tokens
+        columns: list[ArrayLike] = [*verification, *draft, *attention]
+        terms = np.empty((*np.broadcast(*columns).shape, len(columns) + len(self._knees)))
+        for index, column in enumerate(columns):
+            terms[..., index] = column
+        tokens = tokens[..., None]
+        terms[..., len(columns) :] = np.minimum(tokens, self._knees) if concave else np.maximum(tokens - self._knees, 0)
+        return terms
 
 
 def _fit(terms: np.ndarray, seconds: np.ndarray, importance: np.ndarray) -> tuple[np.ndarray, float]:

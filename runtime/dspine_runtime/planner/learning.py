@@ -10,7 +10,7 @@ from dspine_runtime.core.scheduler_output import RoundPlan, StepOutput
 
 from .cost_learner import CostLearner
 from .cost_model import Timing
-from .policy import MARGIN, Planner
+from .policy import MARGIN, NgramRounds, Planner
 
 # A trial round tries a token budget only to time it. In a larger batch, that would delay requests too much.
 _MOST_TRIAL_REQUESTS = 4
@@ -19,19 +19,24 @@ _MOST_TRIAL_REQUESTS = 4
 class LearningPlanner(Planner):
     """A planner that gives each round's time to its `CostLearner`. It needs eager rounds and no async scheduling."""
 
-    def __init__(self, shapes: RoundShapes, timings: Sequence[Sequence[float]], margin: float = MARGIN) -> None:
+    def __init__(
+        self,
+        shapes: RoundShapes,
+        timings: Sequence[Sequence[float]],
+        margin: float = MARGIN,
+        ngram_rounds: NgramRounds | None = None,
+    ) -> None:
         self._learner = CostLearner(timings)
-        super().__init__(shapes, self._learner.costs, padded=False, margin=margin)
+        super().__init__(shapes, self._learner.costs, padded=False, margin=margin, ngram_rounds=ngram_rounds)
         self._trials = count()
         self._load = Load(0, 0, 0, 0)
-        self._is_drafting = False
         self._num_drafts = 0
 
     def plan(self, load: Load, batch: Sequence[RunningRequest] = ()) -> RoundPlan:
         is_trial = self._learner.is_stale and load.speculating and load.requests <= _MOST_TRIAL_REQUESTS
         plan = self._trial_round(load) if is_trial else super().plan(load, batch)
         self._load = load
-        self._is_drafting = plan.shape.nodes > 1
+        self._latest_shape = plan.shape
         self._num_drafts = 0
         return plan
 
@@ -42,7 +47,8 @@ class LearningPlanner(Planner):
     def note_round_time(self, seconds: float) -> None:
         load = self._load
         num_tokens = load.requests + self._num_drafts
-        self._learner.observe(Timing(load.requests, num_tokens, self._is_drafting, load.context, seconds))
+        is_drafting = self._latest_shape.nodes > 1 and not self._latest_shape.ngram_only
+        self._learner.observe(Timing(load.requests, num_tokens, is_drafting, load.context, seconds))
         self._costs = self._learner.costs
 
     def _trial_round(self, load: Load) -> RoundPlan:

@@ -18,21 +18,25 @@ CONTEXTS = (32, 256, 1024)
 """A short, a middling and a long context."""
 _SMALL_BATCH = 8
 _LARGEST_CPU_BATCH = 32
+_CPU_CACHE_BYTES = 128 << 20  # A CPU's pages take memory from their first use, so the timed rounds use only this much.
 
 
 @contextlib.contextmanager
-def dummy_requests(executor: RoundExecutor, requests: int, context: int) -> Iterator[Callable[[], object]]:
+def dummy_requests(
+    executor: RoundExecutor, requests: int, context: int, max_pages: int | None = None
+) -> Iterator[Callable[[], object]]:
     """Put greedy requests at indices 1 to `requests`. Gives a function that sets them back to `context` tokens."""
     state = executor.state
     limits = executor.limits
+    num_pages = min(limits.pages, max_pages or limits.pages)
     indices = slice(1, requests + 1)
     width = min((context + executor.depth + MAX_NODES) // limits.page_size + 1, limits.table_width)
-    # As in a live batch, the pages of several requests interleave. If the KV cache is too small, requests share the
+    # As in a live batch, the pages of several requests interleave. If there are too few pages, requests share the
     # pages that they only read, and those left without a page to write to use the null page.
     numbers = torch.arange(requests * width, device=state.device).view(width, requests).flip(0).T
     written = torch.arange(width, device=state.device) >= context // limits.page_size
-    pages = (numbers % limits.pages + 1).masked_fill(written & (numbers >= limits.pages), NULL_PAGE)
-    executor.clear(requests, min(requests * width, limits.pages))
+    pages = (numbers % num_pages + 1).masked_fill(written & (numbers >= num_pages), NULL_PAGE)
+    executor.clear(requests, min(requests * width, num_pages))
 
     def rewind() -> None:
         state.context_lens[indices].fill_(context)
@@ -61,10 +65,12 @@ def _time_rounds(runner: ModelRunner) -> list[tuple[float, ...]]:
     on_gpu = device.type == "cuda"
     largest = executor.limits.max_batch_size if on_gpu else min(executor.limits.max_batch_size, _LARGEST_CPU_BATCH)
     contexts = [max(min(length, executor.limits.capacity - runner.shapes.nodes), 1) for length in CONTEXTS]
+    page_bytes = sum(kv_caches[:, 0].nbytes for kv_caches in executor.paged_caches)
+    max_pages = None if on_gpu else max(_CPU_CACHE_BYTES // max(page_bytes, 1), 1)
     timings: list[tuple[float, ...]] = []
     for requests in sorted({1, min(_SMALL_BATCH, largest), largest}):
         for context, shapes in zip(contexts, _shapes_to_time(runner.shapes.for_batch(requests), on_gpu)):
-            with dummy_requests(executor, requests, context) as rewind:
+            with dummy_requests(executor, requests, context, max_pages) as rewind:
                 for shape in shapes:
                     run = partial(runner.run_round, range(1, requests + 1), shape)
                     seconds = median(time_calls(run, device, 3, rewind))

@@ -7,11 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dspine_plugins.attention import tree_attention
 from dspine_runtime.batch.kv_cache import allocate_kv_caches
 from dspine_runtime.batch.request_states import Batch, RequestStates
 from dspine_runtime.config.drafters.block import BlockConfig
 from dspine_runtime.core.limits import Limits
 from dspine_runtime.layers.rotary import Rotary
+from dspine_runtime.models.cpu_graph import MOST_TOKENS, GraphedFunction
 from dspine_runtime.models.drafters.block import Tables
 
 from .drafter import TargetHiddenStates, Tree
@@ -48,6 +50,7 @@ class BlockPass:
         self._embedding = embedding
         self._rotary = Rotary(config.decoder, embedding.device)
         self._offsets = torch.arange(config.block, dtype=torch.int32, device=embedding.device)
+        self._cpu_graphs = GraphedFunction()
 
     def update_context(self, aux_hidden_states: Tensor, positions: Tensor, slot_mapping: Tensor) -> None:
         """Project the target's hidden states to the drafter's keys and values, and write those to the KV cache."""
@@ -58,18 +61,23 @@ class BlockPass:
         """Run `BlockGraph` on each request's anchor followed by mask tokens, and return its outputs."""
         if batch.req_indices.is_cpu and len(batch.req_indices) > _MAX_CPU_BATCH:
             return self._draft_in_chunks(batch)
-        tokens = torch.where(self._offsets == 0, batch.anchors[:, None], self.config.mask_token)
+        inputs = batch.anchors, batch.context_lens, batch.page_table
+        if self._may_replay(len(batch.anchors)):
+            return self._cpu_graphs.call(self._run_block, *inputs)
+        return self._run_block(*inputs)
+
+    def _may_replay(self, requests: int) -> bool:
+        """A CPU graph needs attention's CPU kernel, since the reference reads the page table into Python."""
+        is_small = requests * self.config.block <= MOST_TOKENS
+        has_kernel = tree_attention.choose((self._embedding, self.kv_caches)) == "cpu_kernel"
+        return is_small and has_kernel and self.backend.name == "torch" and torch.is_inference_mode_enabled()
+
+    def _run_block(self, anchors: Tensor, context_lens: Tensor, page_table: Tensor) -> tuple[Tensor, ...]:
+        tokens = torch.where(self._offsets == 0, anchors[:, None], self.config.mask_token)
         embeddings = F.embedding(tokens, self._embedding)
-        rotation = self._rotary(batch.context_lens[:, None] + self._offsets)
-        return self.backend.block(
-            embeddings,
-            rotation,
-            batch.anchors,
-            batch.context_lens,
-            batch.page_table,
-            *self.tables.inputs,
-            *self.kv_caches.unbind(),
-        )
+        rotation = self._rotary(context_lens[:, None] + self._offsets)
+        resident = *self.tables.inputs, *self.kv_caches.unbind()
+        return self.backend.block(embeddings, rotation, anchors, context_lens, page_table, *resident)
 
     def _draft_in_chunks(self, batch: Batch) -> tuple[Tensor, ...]:
         split_fields = [tensor.split(_MAX_CPU_BATCH) for tensor in batch]

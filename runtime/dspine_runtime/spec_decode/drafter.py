@@ -49,7 +49,7 @@ class TargetHiddenStates(NamedTuple):
     req_indices: Tensor
     """[requests] says which requests took part."""
     idle: bool = False
-    """This is True after a round that had no drafts."""
+    """This is True after a round in which this drafter did not draft."""
     prompt: tuple[Tensor, AttentionMetadata] | None = None
     """After a prefill pass, this holds the pass's token ids and its attention metadata."""
 

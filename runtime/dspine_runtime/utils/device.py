@@ -13,6 +13,7 @@ from .errors import check_choice
 DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
 OLDEST_GPU = (8, 0)
 _PAUSE_OPENMP = getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
+_MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 def choose_device(name: str | torch.device) -> torch.device:
@@ -71,6 +72,12 @@ def release_cpu_threads() -> None:
     """
     if _PAUSE_OPENMP:
         _PAUSE_OPENMP(1)  # omp_pause_soft
+
+
+def release_free_memory() -> None:
+    """Make glibc return the gaps that freed tensors leave between live ones. It would otherwise keep them for good."""
+    if _MALLOC_TRIM:
+        _MALLOC_TRIM(0)
 
 
 def upload(values: ArrayLike, device: torch.device, dtype: type = np.int32) -> Tensor:

@@ -1,16 +1,23 @@
 """A model on the CPU kernels: its weights stay small, its graph replays, and a token's logits keep their bits."""
 
 import gc
+import math
+from pathlib import Path
 
 import pytest
 import torch
 
 from dspine_plugins.operator import OPERATORS, references_only
+from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_runtime.layers.linear import Linear
 from dspine_runtime.layers.quantization import DenseMatrix, OneDnnMatrix, PanelMatrix
+from dspine_runtime.loader.load import load_target
+from dspine_runtime.loader.resolve import resolve_config
 from dspine_runtime.models import cpu_graph
+from dspine_runtime.spec_decode import block_drafter
+from dspine_runtime.startup import kv_sizing
 from tests.support.fakes import drain, run, submit
-from tests.support.kit import ANSWERS, END_TOKENS, PROMPTS, edited, kit_engine
+from tests.support.kit import ANSWERS, END_TOKENS, KIT, PROMPTS, edited, kit_engine, record_drafts
 from tests.support.kit import TARGET as KIT_TARGET
 
 
@@ -38,9 +45,39 @@ def test_one_weight_that_needs_float32_keeps_the_whole_matrix_in_float32():
 
 def test_an_int8_target_reads_int8_and_answers_alike_with_speculation_on_or_off():
     engines = [kit_engine(quantization="int8", speculation=mode) for mode in ("off", "tree")]
-    assert formats(engines[0].executor.target.layers) == {(PanelMatrix, torch.int8)}
+    assert formats(engines[0].executor.target) == {(PanelMatrix, torch.int8)}
     plain, speculative = (run(engine, PROMPTS[0], max_tokens=60).tokens for engine in engines)
     assert plain == speculative
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_drafter_still_drafts_well_for_an_int8_target(dtype):
+    request = run(kit_engine(quantization="int8", draft_precision="full", dtype=dtype), PROMPTS[0], max_tokens=40)
+    assert len(request.rounds) < 15
+
+
+def test_an_fp8_target_reads_fp8():
+    assert formats(kit_engine(quantization="fp8").executor.target.layers) == {(PanelMatrix, torch.float8_e4m3fn)}
+
+
+@pytest.mark.parametrize(
+    ("options", "bytes_a_weight"), [({}, 2), ({"quantization": "int8"}, 1), ({"dtype": "bfloat16"}, 2)]
+)
+def test_a_model_is_refused_only_if_its_weights_do_not_fit_as_they_are_kept(options, bytes_a_weight, monkeypatch):
+    checkpoints = Checkpoints.open(KIT_TARGET, None)
+    resolved = resolve_config(checkpoints, device="cpu", **options)
+    needed = bytes_a_weight * sum(map(math.prod, checkpoints.target.config.tensor_shapes().values()))
+    monkeypatch.setattr(kv_sizing, "host_memory", lambda: needed)
+    load_target(checkpoints, resolved)
+    monkeypatch.setattr(kv_sizing, "host_memory", lambda: needed - 1)
+    with pytest.raises(ValueError, match="the model's weights need"):
+        load_target(checkpoints, resolved)
+
+
+def test_loading_leaves_no_weights_file_mapped(tmp_path):
+    engine = kit_engine(edited(KIT_TARGET, tmp_path / "target"), None, speculation="off", dtype="bfloat16")
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+    assert run(engine, PROMPTS[0], max_tokens=5).tokens == ANSWERS[0][:5]
 
 
 def test_the_layers_are_packed_as_they_are_read(monkeypatch):
@@ -91,6 +128,24 @@ def test_rounds_replay_one_graph_which_gives_the_bits_of_eager_passes(monkeypatc
         request.logprobs for request in requests
     ]
     assert graphs_of(eager) == []
+
+
+@pytest.mark.parametrize("draft", ["dspine", "dflash", "dspark"])
+def test_a_drafter_replays_a_graph_for_each_batch_size_which_gives_the_bits_of_eager_passes(draft, monkeypatch):
+    def serve():
+        engine = kit_engine(draft=KIT / draft, speculation="tree")
+        drafts = record_drafts(engine)
+        for length, prompt in zip((12, 40), PROMPTS):
+            submit(engine, prompt, max_tokens=length)
+        drain(engine)
+        return drafts, [graph for _, graph in engine.executor.drafter.block._cpu_graphs._graphs.values()]
+
+    replayed, graphs = serve()
+    assert len(graphs) == 2 and None not in graphs
+    monkeypatch.setattr(block_drafter, "MOST_TOKENS", 0)
+    eager, graphs = serve()
+    assert graphs == []
+    torch.testing.assert_close(replayed, eager, rtol=0, atol=0)
 
 
 def test_a_graph_goes_with_its_kv_cache():

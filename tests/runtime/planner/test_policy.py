@@ -11,15 +11,32 @@ from hypothesis import strategies as st
 
 from dspine_runtime.core.draft_policy import Load
 from dspine_runtime.core.round_shapes import RoundShape, RoundShapes
+from dspine_runtime.core.running_request import RunningRequest
 from dspine_runtime.core.scheduler_output import StepOutput
 from dspine_runtime.planner import policy
 from dspine_runtime.planner.cost_model import Costs
-from dspine_runtime.planner.policy import Planner
+from dspine_runtime.planner.policy import NgramRounds, Planner
+from dspine_runtime.planner.repetition import MATCH_TOKENS, RepetitionWatcher
 from dspine_runtime.spec_decode.drafter import Tree
+from dspine_runtime.spec_decode.ngram_drafter import NgramDrafter
+from dspine_runtime.spec_decode.tree_builder import Drafting
 from dspine_runtime.utils.measurements import measured_once
 from dspine_trt import SamplingParams
-from tests.support.fakes import counter, counting, drain, fixed, make_engine, run, submit
-from tests.support.kit import ANSWERS, END_TOKENS, J_ANSWER, PROMPTS, J, ids, kit_engine, open_kit, record_drafts
+from tests.support.fakes import DRAFTS, counter, counting, drain, fixed, make_engine, run, submit
+from tests.support.kit import (
+    ANSWERS,
+    DRAFTER,
+    END_TOKENS,
+    J_ANSWER,
+    PROMPTS,
+    TARGET,
+    J,
+    ids,
+    kit_engine,
+    open_kit,
+    record_calls,
+    record_drafts,
+)
 from tests.support.streams import like_a_gpu, moved, shuffled
 
 
@@ -154,6 +171,78 @@ def test_a_wrong_drafter_is_dropped_even_where_tokens_are_nearly_free(claim):
     chooser.note_arrival()
     rows, _ = drive(chooser, GPU_LIKE, good, accepted=6, rounds=100)
     assert rows[policy.PAUSES[1] :] == [64] * (100 - policy.PAUSES[1])
+
+
+def test_a_hard_stretch_does_not_pause_a_drafter_that_has_been_paying():
+    chooser = Planner(RoundShapes(32, adaptive=True), CPU_LIKE, padded=False)
+    accept_probs = 0.55 / np.arange(1, 32)
+    drive(chooser, CPU_LIKE, accept_probs, accepted=2, rounds=20)
+    rows, _ = drive(chooser, CPU_LIKE, accept_probs / 4, accepted=0, rounds=10)
+    assert 1 not in rows
+    rows, _ = drive(chooser, CPU_LIKE, accept_probs / 4, accepted=0, rounds=20)
+    assert 1 in rows
+
+
+@pytest.mark.parametrize("on_gpu", [False, True], ids=["alone on a CPU", "in whole trees on a GPU"])
+def test_ngram_drafts_go_on_while_the_drafter_is_paused(on_gpu):
+    """The target counts round and round, so from its second lap it repeats itself. The drafter is always wrong."""
+    ngrams = NgramDrafter(Drafting("auto", DRAFTS, copy_drafts=True, calibrate=True), torch.device("cpu"))
+    model_rounds = []
+
+    def wrong(history):
+        model_rounds.append(len(history))
+        return counting(history) if on_gpu and len(history) > 34 else [history[-1]] * DRAFTS
+
+    engine = make_engine(counter(), wrong, costs=CPU_LIKE, execution=like_a_gpu() if on_gpu else None)
+    engine.executor.ngram_drafter = ngrams
+    planner = engine.scheduler.draft_policy
+    planner._ngram_rounds = NgramRounds(DRAFTS + 1, ngram_only=not on_gpu)
+    request = run(engine, max_tokens=80)
+    assert request.tokens == [(2 + step) % 32 for step in range(80)]
+    assert planner._pause is not None
+    assert [round_.drafted for round_ in request.rounds[28:32]] == [0] * 4
+    assert [round_.accepted for round_ in request.rounds[-8:-1]] == [DRAFTS] * 7
+    assert (max(model_rounds) > 34) == on_gpu
+
+
+@pytest.mark.parametrize("draft", [DRAFTER, TARGET], ids=["block drafter", "language model"])
+def test_a_drafter_misses_nothing_in_rounds_of_ngram_drafts(draft):
+    options = {"draft": draft, "speculation": "auto", "draft_precision": "full", "prefix_cache_tokens": 0}
+    engine = kit_engine(**options)
+    planner = engine.scheduler.draft_policy
+    planner._drafting_round = lambda load: None
+    planner._costs = CPU_LIKE
+    planner.note_round_time = lambda seconds: None
+    prompt = PROMPTS[0] + ANSWERS[0] + PROMPTS[0]
+    request = submit(engine, prompt, max_tokens=200)
+    while sum(round_.accepted for round_ in request.rounds) < 20:
+        engine.step()
+        assert not request.finished
+
+    def next_draft(engine):
+        builds = record_calls(engine.executor.drafter.tree_builder, "_score_edges")
+        with torch.inference_mode():
+            req_indices = torch.tensor([engine.scheduler.running[0].req_index], dtype=torch.int32)
+            engine.executor.drafter.propose(engine.executor.state, engine.executor.state.gather(req_indices))
+        return builds[-1]
+
+    fresh = kit_engine(**options)
+    known = submit(fresh, prompt + request.tokens[:-1], max_tokens=200)
+    while not known.tokens:
+        fresh.step()
+    assert known.tokens == request.tokens[-1:]
+    torch.testing.assert_close(next_draft(engine)[1][..., :-1, 1], next_draft(fresh)[1][..., :-1, 1], atol=1e-3, rtol=0)
+
+
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=8), st.lists(st.lists(st.integers(0, 3), max_size=3)))
+def test_a_request_is_repeating_when_its_latest_tokens_occurred_before(prompt, rounds):
+    request = submit(make_engine(counter()), prompt)
+    running, watcher = RunningRequest(request, 1, prompt), RepetitionWatcher()
+    for tokens in rounds:
+        request.tokens += tokens
+        text = prompt + request.tokens
+        earlier = [text[start : start + MATCH_TOKENS] for start in range(len(text) - MATCH_TOKENS)]
+        assert watcher.is_repeating(running) == (text[-MATCH_TOKENS:] in earlier)
 
 
 def test_under_load_nothing_is_drafted_and_afterwards_the_drafter_has_missed_nothing():
