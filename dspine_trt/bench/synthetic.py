@@ -38,7 +38,7 @@ class RandomFiles(ModelFiles):
     def __init__(self, name: str, config: Config) -> None:
         self.name = name
         self.folder = Path(__file__).parent
-        self.config = Settings(config, f"{name}: ")
+        self.config = Settings({"dtype": "bfloat16", **config}, f"{name}: ")
         self.shapes: Shapes = {}
 
     def __contains__(self, name: str) -> bool:
@@ -61,7 +61,8 @@ class RandomFiles(ModelFiles):
             if name.endswith("bridge.out.weight"):  # DSpine's format requires this unused matrix to be zero.
                 return torch.zeros(shape, device=device, dtype=dtype)
             generator = torch.Generator(device).manual_seed(list(self.shapes).index(name))
-            return torch.empty(shape, device=device, dtype=dtype).normal_(0, 0.02, generator=generator)
+            stored = torch.empty(shape, device=device, dtype=torch.bfloat16)  # Published weights have 16 bits too.
+            return stored.normal_(0, 0.02, generator=generator).to(dtype)
 
         return read
 

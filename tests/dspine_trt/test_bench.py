@@ -71,8 +71,8 @@ def test_prompts_are_padded_to_the_context_and_keep_their_question(kit):
 
 
 def test_shapes_that_cannot_fit_are_refused_at_once(dspine, monkeypatch):
-    monkeypatch.setattr("dspine_runtime.startup.kv_sizing.host_memory", lambda: 64e9)
-    assert "need 108 GB in float32" in dspine("bench", "--shapes", "qwen3.8-27b", "--device", "cpu")[2]
+    monkeypatch.setattr("dspine_runtime.startup.kv_sizing.host_memory", lambda: 16e9)
+    assert "need 61 GB in bfloat16" in dspine("bench", "--shapes", "qwen3.8-27b", "--device", "cpu")[2]
 
 
 @pytest.mark.parametrize("name", ["tiny", "tiny hybrid"])

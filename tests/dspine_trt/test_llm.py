@@ -195,17 +195,17 @@ def test_closing_cancels_what_is_running_and_refuses_more():
 
 
 def test_a_dropped_llm_finishes_its_requests_and_then_frees_everything():
-    threads, llm = threading.active_count(), open_kit()
+    threads, llm = set(threading.enumerate()), open_kit()
     engine, generation = weakref.ref(llm._engine_thread._engine), llm.generate_async(J)
     del llm
     result = generation.result()
     del generation
     for _ in range(500):
         gc.collect()
-        if engine() is None and threading.active_count() == threads:
+        if engine() is None and set(threading.enumerate()) == threads:
             break
         time.sleep(0.01)
-    assert (engine(), threading.active_count(), ids(result)) == (None, threads, J_ANSWER)
+    assert (engine(), set(threading.enumerate()) - threads, ids(result)) == (None, set(), J_ANSWER)
 
 
 def test_template_arguments_reach_the_template_once(tmp_path):

@@ -1,5 +1,6 @@
 """The references against the definitions that they implement, written another way."""
 
+import contextlib
 import itertools
 import random
 
@@ -17,6 +18,7 @@ from dspine_plugins.edges import RAW_WEIGHTS, score_edges
 from dspine_plugins.log_sum_exp import log_sum_exp
 from dspine_plugins.ngram import LONGEST_MATCH, MATCH_LENGTHS, find_ngram_match
 from dspine_plugins.noise import gumbel
+from dspine_plugins.operator import references_only
 from dspine_plugins.pack import NULL_PAGE, PADDING_REQ_INDEX, pack_trees
 from dspine_plugins.sample import SamplingMetadata, sample
 from dspine_plugins.select import select_tree
@@ -25,6 +27,15 @@ from dspine_plugins.transition import transition_cache
 
 from .cases import make_case
 from .inputs import attention_inputs, ints, packed, random_parents, transition_inputs
+
+
+@pytest.fixture(
+    scope="module", params=[references_only, contextlib.nullcontext], ids=["reference", "CPU kernel"], autouse=True
+)
+def implementation(request):
+    with request.param():
+        yield
+
 
 seeds = st.integers(0, 2**31 - 1)
 

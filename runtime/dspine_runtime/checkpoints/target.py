@@ -92,7 +92,9 @@ class TargetCheckpoint:
         """The weights' dtype according to the config, which is known before they are downloaded."""
         sections = self.files.config, _text_settings(self.files.config)
         names = [section.values.get(key) for section in sections for key in ("dtype", "torch_dtype")]
-        return torch.float32 if "float32" in names else torch.bfloat16
+        if "float16" in names:
+            return torch.float16
+        return torch.bfloat16 if "bfloat16" in names else torch.float32
 
     @property
     def head_name(self) -> str:

@@ -1,6 +1,5 @@
 """From checkpoints and resolved options to an engine."""
 
-import math
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
@@ -8,8 +7,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from dspine_plugins.gemm import QUANTIZED_DTYPES
-from dspine_plugins.panel_gemm import panel_linear
 from dspine_runtime.backends.parity import Parity
 from dspine_runtime.backends.pytorch import torch_backend
 from dspine_runtime.backends.selector import Choice, choose_backend
@@ -17,8 +14,6 @@ from dspine_runtime.checkpoints.bundle import Bundle
 from dspine_runtime.checkpoints.drafters.block import BlockCheckpoint
 from dspine_runtime.checkpoints.drafters.lm import LMCheckpoint
 from dspine_runtime.checkpoints.pair import Checkpoints
-from dspine_runtime.checkpoints.target import TargetCheckpoint
-from dspine_runtime.config.decoder import DecoderConfig
 from dspine_runtime.core.limits import Limits
 from dspine_runtime.core.round_shapes import RoundShapes
 from dspine_runtime.engine.core import EngineCore, MakeDraftPolicy
@@ -73,8 +68,7 @@ def load_target(checkpoints: Checkpoints, options: ResolvedArgs) -> CausalLM:
     config = checkpoint.config.decoder
     if options.quantization:
         config = config.quantized(options.quantization)
-    num_weights = sum(map(math.prod, checkpoint.config.tensor_shapes().values()))
-    check_fits(num_weights, _dtype_in_memory(checkpoint, config, options), options.device)
+    check_fits(checkpoint, config, options.dtype, options.device)
     checkpoint.check_weights()
     with make_current(options.device):
         read = checkpoint.files.reader(options.device, options.dtype, for_packing=True)
@@ -82,14 +76,6 @@ def load_target(checkpoints: Checkpoints, options: ResolvedArgs) -> CausalLM:
         if options.quantization == "int8":
             _quantize_head(model)
         return _prepared(model, options)
-
-
-def _dtype_in_memory(checkpoint: TargetCheckpoint, config: DecoderConfig, options: ResolvedArgs) -> torch.dtype:
-    """The dtype in which most weights will be kept. The CPU kernels, which need float32 inputs, keep them small."""
-    has_cpu_kernels = options.device.type == "cpu" and options.dtype == torch.float32 and panel_linear.cpu_kernel
-    if config.quantization and (has_cpu_kernels or options.device.type == "cuda"):
-        return QUANTIZED_DTYPES[config.quantization]
-    return checkpoint.declared_dtype if has_cpu_kernels else options.dtype
 
 
 def _quantize_head(model: CausalLM) -> None:

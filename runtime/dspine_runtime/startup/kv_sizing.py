@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 
 from dspine_plugins.accept import MAX_NODES
+from dspine_plugins.gemm import QUANTIZED_DTYPES
+from dspine_plugins.panel_gemm import panel_linear
+from dspine_runtime.checkpoints.target import TargetCheckpoint
 from dspine_runtime.config.decoder import DecoderConfig
 from dspine_runtime.core.limits import PAGE_SIZE, Limits, full_cache_tokens
 from dspine_runtime.core.recurrent_snapshots import SPACING
@@ -37,12 +40,21 @@ def usable_gpu_bytes(free: int) -> float:
     return min(GPU_SHARE * free, free - min(DRIVER_BYTES, free / 2))
 
 
-def check_fits(weights: int, dtype: torch.dtype, device: torch.device) -> None:
+def check_fits(checkpoint: TargetCheckpoint, config: DecoderConfig, dtype: torch.dtype, device: torch.device) -> None:
     """Refuse a model that is too large before it is read. On a CPU, the process would be killed with no message."""
     total = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else host_memory()
-    needed = weights * dtype.itemsize
+    has_cpu_kernels = device.type == "cpu" and dtype == torch.float32 and panel_linear.cpu_kernel is not None
+    kept_as = checkpoint.declared_dtype if has_cpu_kernels else dtype
+    if config.quantization and (has_cpu_kernels or device.type == "cuda"):
+        kept_as = QUANTIZED_DTYPES[config.quantization]
+    layer_weights = sum(map(math.prod, config.tensor_shapes("").values()))
+    table_weights = config.vocabulary * config.hidden
+    # The embedding and an untied head stay in the model's dtype. A CPU also has a packed copy of the head.
+    needed = layer_weights * kept_as.itemsize + (1 if checkpoint.config.tied else 2) * table_weights * dtype.itemsize
+    if device.type == "cpu":
+        needed += table_weights * kept_as.itemsize
     if needed > total:
-        sizes = f"{needed / 1e9:.0f} GB in {dtype_name(dtype)}, and {device} has {total / 1e9:.0f}"
+        sizes = f"{needed / 1e9:.0f} GB in {dtype_name(kept_as)}, and {device} has {total / 1e9:.0f}"
         raise ValueError(f"the model's weights need {sizes}; use a smaller dtype or quantization, or a smaller model")
 
 
