@@ -12,11 +12,12 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import AutoModelForCausalLM
 
 from dspine_runtime.utils.measurements import describe_hardware
 from dspine_trt import LLM
@@ -50,6 +51,9 @@ NGRAM_SETTINGS = (
     "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7",
     "--spec-type ngram-simple --spec-ngram-simple-size-n 5 --spec-ngram-simple-size-m 15",
     "--spec-type ngram-cache",
+    "--spec-type ngram-mod --spec-ngram-mod-n-match 3 --spec-ngram-mod-n-min 1 --spec-ngram-mod-n-max 7",
+    "--spec-type ngram-map-k --spec-ngram-map-k-size-n 3 --spec-ngram-map-k-size-m 7",
+    "--spec-type ngram-map-k4v --spec-ngram-map-k4v-size-n 3 --spec-ngram-map-k4v-size-m 7",
 )
 
 
@@ -76,7 +80,7 @@ def choose_settings(program: str, model: Path, prompts: Sequence[list[int]]) -> 
     """Return llama.cpp's fastest settings without speculation, and with n-gram speculation if this build has it."""
     plain = fastest_settings(program, model, ATTENTION_SETTINGS, prompts)
     usage = subprocess.run([program, "--help"], capture_output=True, text=True, check=True).stdout
-    if "--spec-ngram-simple-size-n" not in usage:
+    if "--spec-ngram-mod-n-match" not in usage:
         print("This llama.cpp lacks the options for n-gram speculation.")
         return {"plain": plain}
     choices = [f"{plain} {settings}" for settings in NGRAM_SETTINGS]
@@ -92,19 +96,33 @@ def run_in_turns(contenders: Sequence[Contender], prompts: dict[Path, list[list[
                 contender.answers.setdefault(file, []).extend(contender.generate([prompt], TOKENS, False))
 
 
-def print_table(contenders: Sequence[Contender], bandwidth: float) -> None:
+def make_judge(model: str) -> Callable[[tuple[int, ...], tuple[int, ...]], bool]:
+    """Make a function that says whether an answer to a prompt is the greedy one of Transformers in float32."""
+    reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, use_safetensors=True)
+
+    @cache
+    @torch.inference_mode()
+    def is_right(prompt: tuple[int, ...], answer: tuple[int, ...]) -> bool:
+        logits = reference(torch.tensor([prompt + answer[:-1]]), logits_to_keep=len(answer)).logits
+        return tuple(logits[0].argmax(-1).tolist()) == answer
+
+    return is_right
+
+
+def print_table(contenders: Sequence[Contender], prompts: Sequence[list[int]], model: str, bandwidth: float) -> None:
     """Print a Markdown table that compares each contender with the first. The floor is one read of the weights."""
 
     def all_answers(contender: Contender) -> list[Answer]:
         return [answer for answers in contender.answers.values() for answer in answers]
 
     baseline = all_answers(contenders[0])
+    is_right = make_judge(model)
     files = [file.stem for file in contenders[0].answers]
-    heading = ["ms a token", *files, "All", "Time over `auto`'s", "Floor of a pass", "First token, ms", "Same answers"]
+    heading = ["ms a token", *files, "All", "Time over `auto`'s", "Floor of a pass", "First token, ms", "Right answers"]
     rows = []
     for contender in contenders:
         answers = all_answers(contender)
-        same = sum(answer.tokens == expected.tokens for answer, expected in zip(answers, baseline))
+        right = sum(is_right(tuple(prompt), tuple(answer.tokens)) for prompt, answer in zip(prompts, answers))
         rows.append(
             [
                 contender.name,
@@ -113,7 +131,7 @@ def print_table(contenders: Sequence[Contender], bandwidth: float) -> None:
                 f"{ms_per_token(answers) / ms_per_token(baseline):.2f}",
                 f"{1000 * contender.weight_bytes / bandwidth:.2f}",
                 f"{sum(answer.prefill_ms for answer in answers) / len(answers):.0f}",
-                f"{same} of {len(answers)}",
+                f"{right} of {len(answers)}",
             ]
         )
     print_markdown_table(heading, rows)
@@ -155,7 +173,7 @@ def main(program: str, files: Sequence[Path], limit: int, model: str = TARGET) -
         for kind, settings in settings_by_kind.items():
             print(f"llama.cpp, {weights}, {kind}: {settings}")
     print()
-    print_table(contenders, bandwidth)
+    print_table(contenders, [prompt for file_prompts in prompts.values() for prompt in file_prompts], model, bandwidth)
 
 
 def prompt_files(name: str) -> list[Path]:

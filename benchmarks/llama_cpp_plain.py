@@ -3,7 +3,8 @@
     python -m benchmarks.llama_cpp_plain PATH/TO/llama-server [--model MODEL] [--loads 1x128,32x128] [--repeats N]
 
 A load is a number of requests that start together, and the tokens in each one's prompt. Every type of llama.cpp's
-weights runs with each of its attention kernels. The contenders take turns, and each figure is the best of its repeats.
+weights runs with each of its attention kernels, or each of `--settings`.
+The contenders take turns, and each figure is the best of its repeats.
 """
 
 import argparse
@@ -61,16 +62,21 @@ def compare(contenders: dict[str, Generate], prompts: Sequence[list[int]], repea
     rows = []
     for name in contenders:
         prefill_ms, token_ms, seconds = map(min, zip(*(run[name] for run in runs)))
-        if len(prompts) == 1:
-            rows.append([name, f"{1000 * len(prompts[0]) / prefill_ms:.0f}", f"{token_ms:.2f}"])
-        else:
-            rows.append([name, f"{len(prompts) * TOKENS / seconds:.1f}"])
-    columns = ["Prefill, tokens/s", "ms a token"] if len(prompts) == 1 else ["Output tokens/s, with prefill"]
+        speed = len(prompts[0]) / prefill_ms * 1000 if len(prompts) == 1 else len(prompts) * TOKENS / seconds
+        rows.append([name, f"{speed:.1f}", f"{token_ms:.2f}"])
+    columns = ["Prefill, tokens/s" if len(prompts) == 1 else "Output tokens/s, with prefill", "ms a token of a request"]
     print()
     print_markdown_table([f"{len(prompts)} x {len(prompts[0])}", *columns], rows)
 
 
-def main(program: str, model: str, loads: Sequence[Load], weight_types: Sequence[str], repeats: int) -> None:
+def main(
+    program: str,
+    model: str,
+    loads: Sequence[Load],
+    weight_types: Sequence[str],
+    all_settings: Sequence[str],
+    repeats: int,
+) -> None:
     print(f"{model} on {describe_hardware(torch.device('cpu'))}")
     vocabulary = Checkpoints.open(model, None).target.config.decoder.vocabulary
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as engines:
@@ -87,7 +93,7 @@ def main(program: str, model: str, loads: Sequence[Load], weight_types: Sequence
             with contextlib.ExitStack() as servers:
                 contenders = dict(ours)
                 for weights, path in files.items():
-                    for settings in ATTENTION_SETTINGS:
+                    for settings in all_settings:
                         server = llama_server(program, path, settings, requests, context + 2 * TOKENS)
                         name = f"llama.cpp, {WEIGHTS[weights]}, `{settings}`"
                         contenders[name] = servers.enter_context(server).generate
@@ -104,6 +110,16 @@ if __name__ == "__main__":
     parser.add_argument("--model", default=TARGET, help="a SmolLM2 model (default: the default target)")
     parser.add_argument("--loads", type=parse_loads, default="1x128,1x4096,8x32,32x32", help="default: %(default)s")
     parser.add_argument("--weights", nargs="+", choices=WEIGHTS, default=[*WEIGHTS], help="llama.cpp's (default: all)")
+    parser.add_argument(
+        "--settings", action="append", help="llama-server's flags, as --settings='...'; repeat for more"
+    )
     parser.add_argument("--repeats", type=int, default=2, help="default: %(default)s")
     arguments = parser.parse_args()
-    main(arguments.program, arguments.model, arguments.loads, arguments.weights, arguments.repeats)
+    main(
+        arguments.program,
+        arguments.model,
+        arguments.loads,
+        arguments.weights,
+        arguments.settings or ATTENTION_SETTINGS,
+        arguments.repeats,
+    )

@@ -169,7 +169,7 @@ class Benchmark:
         return results
 
     def _compare_outputs(self, results: list[Result], prompts: Prompts, reference_llm: LLM) -> None:
-        """Record whether each contender gave the first mode's tokens, apart from near-ties that rounding can flip."""
+        """Record whether each contender gave the first mode's tokens, apart from any that rounding may change."""
         # A peer has another random number generator and unquantised weights, so either would change its tokens.
         peers_should_match = self.params.effective_temperature == 0 and not reference_llm.setup.quantization
         reference, *others = results
@@ -178,7 +178,7 @@ class Benchmark:
             if is_peer and not peers_should_match:
                 continue
             differences = [
-                first_difference(reference_llm, prompt, expected.tokens, actual.tokens, self.params)
+                first_difference(reference_llm, prompt, expected.tokens, actual.tokens, self.params, from_peer=is_peer)
                 for prompt, expected, actual in zip(prompts, reference.answers, result.answers)
                 if expected.tokens != actual.tokens
             ]

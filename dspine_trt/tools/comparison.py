@@ -28,17 +28,24 @@ class Difference(NamedTuple):
     is_rounding: bool
 
     def __str__(self) -> str:
-        cause = "a near-tie" if self.is_rounding else "more than rounding"
+        cause = "a near-tie" if self.is_rounding else "not explained by rounding"
         change = f"token {self.position} is {self.found}, not {self.expected}"
         return f"{change}; their logits are {self.margin:.3g} apart: {cause}"
 
 
 def first_difference(
-    llm: LLM, prompt: Sequence[int], right: Sequence[int], other: Sequence[int], params: SamplingParams | None = None
+    llm: LLM,
+    prompt: Sequence[int],
+    right: Sequence[int],
+    other: Sequence[int],
+    params: SamplingParams | None = None,
+    *,
+    from_peer: bool = False,
 ) -> Difference | None:
     """Find where two answers to one prompt first differ, and have `llm` score the two tokens there.
 
-    If the answers were sampled, `params` must be the parameters that both used.
+    If the answers were sampled, `params` must be the parameters that both used. With batch invariance, no difference
+    counts as rounding, unless `other` is from another engine.
     """
     if right == other:
         return None
@@ -61,4 +68,5 @@ def first_difference(
     margin = float((scores[0] - scores[1]).abs())
     # Rounding can also move a token across the edge of a filter, which no margin between the two would show.
     is_rounding = margin <= ROUNDING[llm.setup.dtype] or (filtered and llm.setup.dtype == torch.bfloat16)
-    return Difference(at, *pair, margin, is_rounding)
+    may_round = from_peer or not llm.setup.batch_invariant
+    return Difference(at, *pair, margin, is_rounding and may_round)

@@ -57,7 +57,8 @@ def _generate_and_train(
     hparams: Hyperparameters, ranks: Ranks, run_folder: RunFolder, encoder: Encoder, user_examples: UserExamples
 ) -> Report:
     checkpoints = hparams.checkpoints
-    target = load_target(checkpoints, resolve_config(checkpoints, device=ranks.device, dtype=hparams.dtype))
+    target_args = resolve_config(checkpoints, device=ranks.device, dtype=hparams.dtype, batch_invariant=False)
+    target = load_target(checkpoints, target_args)
     checkpoint = run_folder.load_checkpoint()
     budget = TimeBudget(hparams.options)
     if checkpoint:

@@ -1,4 +1,4 @@
-"""Matrix multiplication on a CPU by weights of 16 or 8 bits, which are widened only in registers.
+"""Matrix multiplication on a CPU by weights of any size, which are widened to float32 only in registers.
 
 A few tokens take as long as reading the weights does, so smaller weights are faster. They are stored in panels: each
 holds a few adjacent outputs for every input, and is read from start to end.
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .operator import operator
 
-PANEL_DTYPES = (torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int8)
+PANEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int8)
 INT16_LIMIT = 32_000
 INT16_SUM_LIMIT = 16_000_000
 """If the magnitudes of a token's rounded inputs add up to about this, no sum of products can overflow an int32."""

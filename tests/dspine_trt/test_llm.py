@@ -202,7 +202,7 @@ def test_a_dropped_llm_finishes_its_requests_and_then_frees_everything():
     del generation
     for _ in range(500):
         gc.collect()
-        if engine() is None and set(threading.enumerate()) == threads:
+        if engine() is None and set(threading.enumerate()) <= threads:
             break
         time.sleep(0.01)
     assert (engine(), set(threading.enumerate()) - threads, ids(result)) == (None, set(), J_ANSWER)

@@ -20,6 +20,7 @@ from dspine_plugins import (
     rope,
     sample,
     select,
+    sigmoid_gate,
     swiglu,
     top_k,
     transition,
@@ -46,6 +47,7 @@ from .inputs import (
     sample_ties_case,
     sample_trees_case,
     select_case,
+    sigmoid_gate_case,
     swiglu_case,
     top_k_case,
     transition_case,
@@ -71,6 +73,7 @@ CASES = {
     gdn_replay.replay_path: {"paths": replay_case(ODD_GDN)},
     norm.rms_norm: {"odd": norm_case(2, 3, 97)},
     norm.add_norm: {"odd": norm_case(5, 97, residual=True)},
+    sigmoid_gate.sigmoid_gate: {"odd": sigmoid_gate_case(3, 1031)},
     swiglu.swiglu: {"odd": swiglu_case(3, 1031)},
     rope.norm_rope: {
         "qwen3": rope_case(9, 3, 24, 1),

@@ -88,6 +88,10 @@ def norm_case(*shape, residual=False):
     return lambda dtype: (randn(dtype, *shapes), {"eps": 0.1})
 
 
+def sigmoid_gate_case(num_tokens, width):
+    return lambda dtype: (randn(dtype, (num_tokens, width), (num_tokens, width), scale=3), {})
+
+
 def swiglu_case(num_tokens, width):
     return lambda dtype: (randn(dtype, (num_tokens, 2 * width)), {})
 
@@ -370,10 +374,12 @@ def gdn_case(sizes, counts, trees=False, nan=False, repeats=False):
 def replay_case(sizes):
     def make(dtype):
         logs, states = torch.randn(2, 60, sum(sizes.log_parts)), torch.randn(2, MAX_REQUESTS, sum(sizes.state_parts))
-        logs[:, :, -sizes.value_heads :] = -torch.rand(2, 60, sizes.value_heads).cumsum(1)
-        path = torch.stack([torch.randperm(59)[:40].sort().values + 1 for _ in range(5)]).int()
         emitted, logs[:, 0] = ints([1, 0, 40, 2, 5]), torch.nan
-        path = path.where(torch.arange(40) < emitted[:, None], 0)
+        path = torch.zeros(5, 40, dtype=torch.int32)
+        for request, tokens in enumerate((torch.randperm(59) + 1)[:48].split(emitted.tolist())):
+            path[request, : len(tokens)] = tokens
+            step_log_decays = -torch.rand(2, len(tokens), sizes.value_heads)
+            logs[:, tokens, -2 * sizes.value_heads :] = torch.cat((step_log_decays, step_log_decays.cumsum(1)), 2)
         return (logs, states, path, ints([3, 0, 1, 5, 2]), emitted), sizes._asdict()
 
     return make

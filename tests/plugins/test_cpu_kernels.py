@@ -1,7 +1,11 @@
 """Each CPU kernel against its reference, on the Triton kernels' cases and on weights in panels."""
 
 import math
+import os
+import platform
 import random
+import subprocess
+import sys
 
 import numba
 import numpy as np
@@ -9,12 +13,14 @@ import pytest
 import torch
 
 from dspine_plugins.attention import paged_attention
-from dspine_plugins.cpu_kernels.intrinsics import exp_of_negative
+from dspine_plugins.cpu_kernels.intrinsics import HAS_AVX512, exp_of_negative
 from dspine_plugins.cpu_kernels.panel_gemm import PANEL_WIDTH
+from dspine_plugins.injection import gated_injection
 from dspine_plugins.panel_gemm import PANEL_DTYPES, panel_linear, to_panels
+from dspine_plugins.transition import transition_cache
 from dspine_runtime.layers.attention_metadata import prefill_metadata, tree_metadata
 
-from .cases import CASES, FULL_SIZE_CASES, INDIFFERENT_TO_DTYPE, as_tuple, assert_matches, make_case
+from .cases import CASES, FULL_SIZE_CASES, as_tuple, assert_matches, make_case
 
 EVERY_CASE = [
     pytest.param(operator, name, id=f"{operator.name}-{name}")
@@ -23,7 +29,7 @@ EVERY_CASE = [
     for name in cases
     if operator.cpu_kernel
 ]
-WITH_DTYPES = [operator for operator in CASES if operator.cpu_kernel and operator not in INDIFFERENT_TO_DTYPE]
+FLOAT32_ONLY = {gated_injection, transition_cache}
 
 
 @pytest.fixture(params=[1, 3], ids=lambda count: f"{count} threads")
@@ -34,21 +40,20 @@ def threads(request):
     torch.set_num_threads(before)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("operator", "name"), EVERY_CASE)
-def test_kernel_matches_reference(operator, name, threads):
-    inputs, attributes = make_case(operator, name, torch.float32)
+def test_kernel_matches_reference(operator, name, dtype, threads):
+    inputs, attributes = make_case(operator, name, dtype)
+    if dtype == torch.bfloat16 and operator in FLOAT32_ONLY:
+        assert operator.choose(inputs) == "reference"
+        return
     copies = [None if tensor is None else tensor.clone() for tensor in inputs]
     assert operator.choose(copies) == "cpu_kernel"
     expected = as_tuple(operator.reference(*inputs, **attributes))
     found = as_tuple(operator(*copies, **attributes))
     for tensor, right in zip([*found, *copies], [*expected, *inputs], strict=True):
         if right is not None:
-            assert_matches(tensor, right, torch.float32)
-
-
-@pytest.mark.parametrize(("operator", "name"), [(operator, next(iter(CASES[operator]))) for operator in WITH_DTYPES])
-def test_bfloat16_activations_run_the_reference(operator, name):
-    assert operator.choose(make_case(operator, name, torch.bfloat16)[0]) == "reference"
+            assert_matches(tensor, right, dtype)
 
 
 def random_weights(outputs, inputs, dtype, groups=1):
@@ -119,6 +124,48 @@ def test_attention_gives_a_token_the_same_bits_in_a_prefill_a_tree_and_a_plain_s
     nodes = torch.randn(len(parents), *text.shape[1:])
     nodes[path] = text[context:]
     assert attend(nodes, tree(parents, context))[path].equal(whole)
+
+
+MULTIPLY = """
+import torch
+from dspine_plugins.panel_gemm import panel_linear, to_panels
+width = panel_linear.cpu_kernel.PANEL_WIDTH if panel_linear.cpu_kernel else 16
+product = panel_linear(torch.ones(1, 4), to_panels(torch.ones(1, 4).half(), width), torch.ones(1, 1))
+print("kernel" if panel_linear.cpu_kernel else "reference", product.item())
+"""
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="it names x86 instructions")
+
+
+def python(*arguments, **environment):
+    result = subprocess.run(
+        [sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True, check=False
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_a_second_process_loads_the_kernel_from_disk_and_a_full_disk_costs_only_time(tmp_path):
+    environment = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
+    full_disk = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))"
+    unsaved, first, second = (python("-c", start + MULTIPLY, **environment) for start in (full_disk, "", ""))
+    assert all(output.endswith("kernel 4.0\n") for output in (unsaved, first, second))
+    assert "data saved" in first
+    assert "data loaded" in second and "data saved" not in second
+
+
+@on_x86
+@pytest.mark.parametrize(
+    "environment", [{"NUMBA_CPU_NAME": "x86-64-v2", "NUMBA_CPU_FEATURES": ""}, {"NUMBA_DISABLE_JIT": "1"}]
+)
+def test_where_the_kernels_cannot_run_the_references_do(environment):
+    assert python("-c", MULTIPLY, **environment) == "reference 4.0\n"
+
+
+@pytest.mark.skipif(not HAS_AVX512, reason="the other tests already use vectors of this width")
+def test_the_kernels_are_right_with_avx2s_narrower_vectors():
+    avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+bmi,+bmi2,+sse4.2,+popcnt"}
+    selection = "(matches_reference or same_bits) and 3 and threads and not 8b and not 27b and not narrower"
+    assert " passed" in python("-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", selection, **avx2)
 
 
 def test_exp_is_accurate_and_keeps_nan():

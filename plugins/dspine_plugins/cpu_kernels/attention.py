@@ -17,6 +17,7 @@ from numba import int64
 from torch import Tensor
 
 from . import rows
+from .bfloat16 import are_floats, computes_in_float32, widen
 from .intrinsics import (
     HAS_AVX512,
     allocate,
@@ -60,6 +61,7 @@ class _Inputs(NamedTuple):
     table_width: int
     window: int
     prefill: int
+    cache_element_bytes: int
 
 
 class _Task(NamedTuple):
@@ -91,6 +93,7 @@ class _Buffers(NamedTuple):
     positions: int  # [capacity]
     enters: int  # [capacity]: with `leaves`, the `dfs_ranges` of each new key.
     leaves: int
+    widened: int  # The K and V of a chunk of a bfloat16 cache.
 
 
 class _Chunk(NamedTuple):
@@ -116,17 +119,35 @@ def _oldest_position(inputs: _Inputs, token: int) -> int:
 def _find_cached_keys(inputs: _Inputs, task: _Task, start: int, zeros: int, addresses: Any) -> int:
     """Write the addresses of the cached keys of the chunk at `start`, and return their number."""
     count = max(min(inputs.context_lens[task.request] - start, _CHUNK), 0)
-    slot_bytes = 8 * inputs.kv_heads * inputs.head_dim
+    head_bytes = inputs.cache_element_bytes * inputs.head_dim
+    slot_bytes = 2 * inputs.kv_heads * head_bytes
     key = 0
     while key < count:
         column, offset = divmod(start + key, inputs.page_size)
         page = int64(inputs.page_table[task.request * inputs.table_width + column])
-        address = inputs.kv_cache + (page * inputs.page_size + offset) * slot_bytes + 4 * task.kv_head * inputs.head_dim
+        address = inputs.kv_cache + (page * inputs.page_size + offset) * slot_bytes + task.kv_head * head_bytes
         for _ in range(min(inputs.page_size - offset, count - key)):
             addresses[key] = address if start + key >= task.first_position else zeros
             address += slot_bytes
             key += 1
     return count
+
+
+@compiled
+def _widen_cached_keys(inputs: _Inputs, count: int, buffers: _Buffers) -> None:
+    """Point a chunk's keys at float32 copies of a bfloat16 cache. Each key takes the place of one head of a slot."""
+    addresses = longs(buffers.addresses)
+    upcoming = longs(buffers.upcoming)
+    all_heads = inputs.kv_heads * inputs.head_dim
+    for key in range(count):
+        slot, head = divmod(key, inputs.kv_heads)
+        copy = buffers.widened + 4 * (2 * slot * all_heads + head * inputs.head_dim)
+        for half in range(2):
+            for offset in range(0, 2 * inputs.head_dim, 64):
+                prefetch(upcoming[key] + 2 * half * all_heads + offset)
+            widen(addresses[key] + 2 * half * all_heads, copy + 4 * half * all_heads, inputs.head_dim)
+        addresses[key] = copy
+        upcoming[key] = copy
 
 
 @compiled
@@ -153,6 +174,8 @@ def _find_keys(inputs: _Inputs, task: _Task, start: int, buffers: _Buffers) -> _
     upcoming = longs(buffers.upcoming)
     for key in range(_find_cached_keys(inputs, task, start + _CHUNK, buffers.zeros, upcoming), count + LANES):
         upcoming[key] = buffers.zeros
+    if inputs.cache_element_bytes == 2:
+        _widen_cached_keys(inputs, cached_keys, buffers)
     return _Chunk(start, cached_keys, count)
 
 
@@ -294,7 +317,9 @@ def _allocate(inputs: _Inputs, largest_tree: int) -> _Buffers:
     padded_dim = rows.round_up(inputs.head_dim, _WIDTH)
     slot_size = rows.round_up((inputs.kv_heads + 1) * inputs.head_dim, LANES)
     query_size = 2 * padded_dim + LANES + 1 + capacity
-    queries = allocate(4 * (_MOST_QUERIES * query_size + _WIDTH * padded_dim + 2 * slot_size + 7 * capacity))
+    widened_size = 2 * (_CHUNK + inputs.kv_heads) * inputs.head_dim if inputs.cache_element_bytes == 2 else 0
+    size = _MOST_QUERIES * query_size + _WIDTH * padded_dim + 2 * slot_size + 7 * capacity + widened_size
+    queries = allocate(4 * size)
     sums = queries + 4 * _MOST_QUERIES * padded_dim
     totals = sums + 4 * _MOST_QUERIES * padded_dim
     maxima = totals + _MOST_QUERIES * VECTOR_BYTES
@@ -307,11 +332,12 @@ def _allocate(inputs: _Inputs, largest_tree: int) -> _Buffers:
     positions = upcoming + 8 * capacity
     enters = positions + 4 * capacity
     leaves = enters + 4 * capacity
+    widened = leaves + 4 * capacity
     rows.fill(panel, _WIDTH * padded_dim + 2 * slot_size, 0)  # Leftover denormal numbers in the panel would be slow.
     rows.fill(poison, inputs.head_dim, np.nan)
     return _Buffers(
         capacity, padded_dim, queries, sums, totals, maxima, scores, panel, zeros, poison, addresses, upcoming,
-        positions, enters, leaves,
+        positions, enters, leaves, widened,
     )  # fmt: skip
 
 
@@ -326,12 +352,12 @@ def _count_tiles(queries: int, heads_in_pass: int, threads: int) -> int:
 
 @Kernel
 def _attend(arguments: Any) -> None:
-    others = take_arguments(arguments, 16)
+    others = take_arguments(arguments, 17)
     qkv, kv_cache, page_table, context_lens, query_ranges, positions, dfs_ranges, out = others[:8]
-    q_heads, kv_heads, head_dim, page_size, table_width, window, prefill, threads = others[8:]
+    q_heads, kv_heads, head_dim, page_size, table_width, window, prefill, cache_element_bytes, threads = others[8:]
     inputs = _Inputs(
         qkv, kv_cache, ints(page_table), ints(context_lens), ints(query_ranges), ints(positions), ints(dfs_ranges),
-        out, q_heads, kv_heads, head_dim, page_size, table_width, window, prefill,
+        out, q_heads, kv_heads, head_dim, page_size, table_width, window, prefill, cache_element_bytes,
     )  # fmt: skip
     requests = arguments[REQUESTS]
     ranges = inputs.query_ranges
@@ -362,10 +388,10 @@ def _attend(arguments: Any) -> None:
 
 
 def accepts(inputs: Sequence[Tensor]) -> bool:
-    are_float32 = inputs[0].dtype is torch.float32 and inputs[1].dtype is torch.float32
-    return are_float32 and all(indices.dtype is torch.int32 for indices in inputs[2:])
+    return are_floats(*inputs[:2]) and all(indices.dtype is torch.int32 for indices in inputs[2:])
 
 
+@computes_in_float32(except_input=1)
 def launch(
     inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Sequence[Tensor], *, window: int, prefill: bool
 ) -> None:
@@ -389,6 +415,7 @@ def launch(
         table_width,
         window,
         prefill,
+        kv_cache.element_size(),
         torch.get_num_threads(),
         num_tokens=num_tokens,
         requests=requests,

@@ -8,22 +8,15 @@ import torch
 from torch import Tensor
 
 from dspine_plugins.edges import FEATURES, FILTER_PENALTY, MAX_CONFIDENCE, MIN_LOGPROB
-from dspine_plugins.sample import SamplingMetadata
 
 from . import rows
-from .intrinsics import allocate, bools, compiled, exp_of_negative, floats, free, inline, ints
+from .intrinsics import allocate, bools, compiled, exp_of_negative, finite_or_zero, floats, free, ints
 from .noise import gumbel, noise_key
+from .sampling_metadata import FREQUENCY, MIN_P, PRESENCE, REPETITION, TEMPERATURE, TOP_K, TOP_P, settings_of
 from .threads import NUM_TOKENS, Kernel, addresses, next_task, take_arguments
 
-_FIELDS = len(SamplingMetadata._fields)
-_TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _REPETITION, _PRESENCE, _FREQUENCY = range(7)
 _ZERO = np.float32(0)
 _ONE = np.float32(1)
-
-
-@inline
-def _finite_or_zero(value: Any) -> Any:
-    return value if abs(value) < np.float32(np.inf) else _ZERO
 
 
 @compiled
@@ -47,22 +40,22 @@ def _add_noise(address: int, k: int, settings: Any, noise: Any, work: int) -> No
     weights = floats(work)
     likelier_weights = floats(work + 4 * k)
     ranks = floats(work + 8 * k)
-    temperature = settings[_TEMPERATURE]
+    temperature = settings[TEMPERATURE]
     largest = rows.largest(address, k)
     for child in range(k):
         weights[child] = exp_of_negative((logits[child] - largest) / temperature)
     rows.fill(work + 4 * k, 2 * k, 0)
-    for other in range(k if settings[_TOP_K] < k or settings[_TOP_P] < 1 else 0):
+    for other in range(k if settings[TOP_K] < k or settings[TOP_P] < 1 else 0):
         for child in range(k):
             is_likelier = logits[other] > logits[child]
             likelier_weights[child] += weights[other] if is_likelier else _ZERO
             ranks[child] += _ONE if is_likelier else _ZERO
     top_k_weight = _ZERO
     for child in range(k):
-        top_k_weight += weights[child] if ranks[child] < settings[_TOP_K] else _ZERO
+        top_k_weight += weights[child] if ranks[child] < settings[TOP_K] else _ZERO
     for child in range(k):
-        in_top_p = likelier_weights[child] <= settings[_TOP_P] * top_k_weight or settings[_TOP_P] >= 1
-        passes = ranks[child] < settings[_TOP_K] and in_top_p and weights[child] >= settings[_MIN_P]
+        in_top_p = likelier_weights[child] <= settings[TOP_P] * top_k_weight or settings[TOP_P] >= 1
+        passes = ranks[child] < settings[TOP_K] and in_top_p and weights[child] >= settings[MIN_P]
         logits[child] += temperature * (noise[child] if passes else noise[child] - np.float32(FILTER_PENALTY))
 
 
@@ -101,9 +94,9 @@ def _score_edges(arguments: Any) -> None:
     while task < arguments[NUM_TOKENS]:
         request, position = divmod(task, depth)
         req_index = ints(req_indices)[request]
-        settings = floats(sampling_metadata + 4 * req_index * _FIELDS)
-        is_sampled = settings[_TEMPERATURE] > 0
-        scale = max(settings[_TEMPERATURE], _ONE)
+        settings = settings_of(sampling_metadata, req_index)
+        is_sampled = settings[TEMPERATURE] > 0
+        scale = max(settings[TEMPERATURE], _ONE)
         weights = floats(all_weights + 8 * FEATURES * is_sampled)
         key = noise_key(ints(seeds), req_index, ints(context_lens)[request] + position + 1)
         for child in range(k):
@@ -111,21 +104,21 @@ def _score_edges(arguments: Any) -> None:
             entry = req_index * vocabulary + token
             count = np.float32(ints(counts)[entry])
             biases[child] = floats(bias)[entry]
-            penalties[child] = settings[_FREQUENCY] * count + (settings[_PRESENCE] if count else _ZERO)
+            penalties[child] = settings[FREQUENCY] * count + (settings[PRESENCE] if count else _ZERO)
             in_text[child] = _ONE if count or bools(prompt_mask)[entry] else _ZERO
             noise[child] = gumbel(key, token) if is_sampled else _ZERO
 
         for parent in range(task * k, (task + 1) * k):
             for child in range(k):
-                logit = _finite_or_zero(floats(transitions)[parent * k + child]) + biases[child]
-                repeated = logit / settings[_REPETITION] if logit > 0 else logit * settings[_REPETITION]
+                logit = finite_or_zero(floats(transitions)[parent * k + child]) + biases[child]
+                repeated = logit / settings[REPETITION] if logit > 0 else logit * settings[REPETITION]
                 floats(logits)[child] = (repeated if in_text[child] else logit) - penalties[child]
             _log_softmax(logits, k, scale, np.float32(MIN_LOGPROB), plain)
             if is_sampled:
                 _add_noise(logits, k, settings, noise, work)
                 _log_softmax(logits, k, scale, np.float32(MIN_LOGPROB), noisy)
 
-            confidence = _finite_or_zero(floats(confidences)[parent]) if confidences else _ZERO
+            confidence = finite_or_zero(floats(confidences)[parent]) if confidences else _ZERO
             confidence = min(max(confidence, np.float32(-MAX_CONFIDENCE)), np.float32(MAX_CONFIDENCE))
             features = floats(all_features + parent * row_bytes * FEATURES)
             _write_features(floats(noisy if is_sampled else plain), floats(plain), in_text, confidence, k, features)

@@ -5,21 +5,25 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import njit, types
+from numba import config, njit, types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-_, _CPU_NAME, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+_TRIPLE, _CPU_NAME, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+if config.DISABLE_JIT:
+    raise ImportError("Numba's compiler is turned off")
+if _TRIPLE.startswith("x86") and not {"+fma", "+f16c"} <= {*_FEATURES.split(",")}:
+    raise ImportError("this CPU lacks the FMA or the F16C instructions")
 HAS_AVX512 = "+avx512f" in _FEATURES
 STREAMING_LOCALITY = 0 if _CPU_NAME.startswith("znver") else 2
 """How weights are prefetched. AMD's cores read as fast without the last-level cache, which then keeps all else."""
 
 # Only kernels call these helpers, so they need no wrappers for Python, which take longer to compile than they do.
-_HELPER_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-inline = njit(forceinline=True, **_HELPER_OPTIONS)
+HELPER_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+inline = njit(forceinline=True, **HELPER_OPTIONS)
 """Decorates a helper of the kernels."""
-compiled = njit(**_HELPER_OPTIONS)
+compiled = njit(**HELPER_OPTIONS)
 """Decorates a helper that is too large to be copied into each of its callers."""
 
 
@@ -148,3 +152,8 @@ def exp_of_negative(x: Any) -> Any:
 def sigmoid(x: Any) -> Any:
     decay = exp_of_negative(-abs(x))
     return (decay if x < 0 else np.float32(1)) / (np.float32(1) + decay)
+
+
+@inline
+def finite_or_zero(value: Any) -> Any:
+    return value if abs(value) < np.float32(np.inf) else np.float32(0)

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from dspine_plugins.ngram import CASES, LONGEST_MATCH, MATCH_LENGTHS
-from dspine_plugins.sample import SamplingMetadata
 
 from .intrinsics import floats, inline, ints
+from .sampling_metadata import TEMPERATURE, settings_of
 from .threads import NUM_TOKENS, Kernel, addresses, next_task, take_arguments
 
-_FIELDS = len(SamplingMetadata._fields)
 _KINDS = CASES[1]
 
 
@@ -45,7 +44,7 @@ def _find_match(arguments: Any) -> None:
         last = np.int64(ints(context_lens)[request])
         text = ints(history + 4 * req_index * history_width)
         match_len, match_end = _longest_match(text, last)
-        mode = int(floats(sampling_metadata)[req_index * _FIELDS] > 0)
+        mode = int(settings_of(sampling_metadata, req_index)[TEMPERATURE] > 0)
         parent_index = 0
         for step in range(draft_len):
             token = text[match_end + 1 + step % (last - match_end)]

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from .bfloat16 import are_floats, computes_in_float32
 from .intrinsics import floats, inline
 from .rows import add, in_vectors, mean_square
 from .threads import NUM_TOKENS, Kernel, as_float, float_argument, next_task, take_arguments
@@ -44,11 +44,11 @@ def _norm(arguments: Any) -> None:
 
 def accepts(inputs: Sequence[Tensor]) -> bool:
     x, weight = inputs[:2]
-    if len(inputs) > 2 and (inputs[2].dtype is not torch.float32 or inputs[2].shape != x.shape):
-        return False
-    return x.dtype is torch.float32 and weight.dtype is torch.float32 and weight.numel() == x.shape[-1]
+    has_same_shapes = all(residual.shape == x.shape for residual in inputs[2:])
+    return are_floats(*inputs) and has_same_shapes and weight.numel() == x.shape[-1]
 
 
+@computes_in_float32()
 def launch(inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Sequence[Tensor], *, eps: float) -> None:
     x, weight = inputs[:2]
     hidden = weight.numel()

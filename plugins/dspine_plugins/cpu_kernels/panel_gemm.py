@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from numba.extending import overload
 from torch import Tensor
 
 from dspine_plugins.panel_gemm import INT16_LIMIT, INT16_SUM_LIMIT, panel_in_features
 
 from . import rows
-from .intrinsics import HAS_AVX512, allocate, floats, free, inline, round_to_integer, shorts
+from .bfloat16 import are_floats, computes_in_float32
+from .intrinsics import HAS_AVX512, HELPER_OPTIONS, allocate, floats, free, inline, round_to_integer, shorts
 from .threads import NUM_TOKENS, Kernel, next_task, take_arguments
 from .tile import FP8_FACTOR, Element, make_tile_multiplier
 from .vectors import LANES, broadcast, largest_lane, load, maximum, store, sum_of_lanes
@@ -74,9 +76,18 @@ def _store_row(sums: int, scales: int, token_scale: Any, out: int, columns: int,
         floats(out)[column] = value + floats(out)[column] if adds else value
 
 
+def _multiply(element: Element, *operands: int) -> None:
+    """The tile multiplier of one format. A kernel that held the multiplier itself would miss Numba's disk cache."""
+
+
+@overload(_multiply, prefer_literal=True, strict=False, jit_options=HELPER_OPTIONS | {"forceinline": True})
+def _choose_multiplier(element: Any, *operands: Any) -> Any:
+    multiply = make_tile_multiplier(element.literal_value, PANEL_WIDTH, _TILE_TOKENS, prefetches=True)
+    return lambda element, *operands: multiply(*operands)
+
+
 def _make_kernel(element: Element, weight_bytes: int) -> Callable[[Any], None]:
     """Each format has a kernel of its own, so that a model compiles only those that it uses."""
-    multiply = make_tile_multiplier(element, PANEL_WIDTH, _TILE_TOKENS)
     is_int8 = element == "int8"
     inputs_a_step = 2 if is_int8 else 1
     step_bytes = inputs_a_step * PANEL_WIDTH * weight_bytes
@@ -119,7 +130,7 @@ def _make_kernel(element: Element, weight_bytes: int) -> Callable[[Any], None]:
                     for group in range(groups):
                         a = tokens + 4 * (start * steps + group * group_steps)
                         weights = panels + (panel * steps + group * group_steps) * step_bytes
-                        multiply(a, 4 * steps, weights, step_bytes, group_steps, sums, 4 * PANEL_WIDTH, count)
+                        _multiply(element, a, 4 * steps, weights, step_bytes, group_steps, sums, 4 * PANEL_WIDTH, count)
                         for row in range(count):
                             _store_row(
                                 sums + 4 * row * PANEL_WIDTH,
@@ -136,6 +147,7 @@ def _make_kernel(element: Element, weight_bytes: int) -> Callable[[Any], None]:
 
 
 _FORMATS: dict[torch.dtype, Element] = {
+    torch.float32: "float32",
     torch.bfloat16: "bfloat16",
     torch.float16: "float16",
     torch.float8_e4m3fn: "fp8",
@@ -145,9 +157,11 @@ _KERNELS = {dtype: Kernel(_make_kernel(element, dtype.itemsize), element) for dt
 
 
 def accepts(inputs: Sequence[Tensor]) -> bool:
-    return inputs[0].dtype is torch.float32 and inputs[1].shape[2] == PANEL_WIDTH
+    x, panels, scales = inputs
+    return are_floats(x) and panels.shape[2] == PANEL_WIDTH and scales.dtype is torch.float32
 
 
+@computes_in_float32(except_input=1)
 def launch(inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Sequence[Tensor]) -> None:
     x, panels, scales = inputs
     in_features = panel_in_features(panels)

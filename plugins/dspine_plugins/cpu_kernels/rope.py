@@ -7,6 +7,7 @@ import torch
 from numba import int64
 from torch import Tensor
 
+from .bfloat16 import are_floats, computes_in_float32, narrow
 from .intrinsics import floats, fma, inline, ints
 from .norm import normalize
 from .rows import copy
@@ -30,9 +31,9 @@ def _rotate(head: int, rotation: int, head_dim: int) -> None:
 
 @Kernel
 def _norm_rope(arguments: Any) -> None:
-    others = take_arguments(arguments, 13)
+    others = take_arguments(arguments, 14)
     qkv, rotation, q_norm, k_norm, kv_cache, slots, output = others[:7]
-    q_heads, kv_heads, head_dim, heads_per_k_norm, page_size, eps = others[7:]
+    q_heads, kv_heads, head_dim, heads_per_k_norm, page_size, cache_element_bytes, eps = others[7:]
     num_tokens = arguments[NUM_TOKENS]
     slot_mapping = ints(slots)
 
@@ -49,19 +50,21 @@ def _norm_rope(arguments: Any) -> None:
                 normalize(values, weight, values, head_dim, as_float(eps))
             _rotate(values, rotation + token * 2 * head_bytes, head_dim)
         if kv_cache and slot_mapping[token] >= page_size:  # Padding has a slot in page 0, and writes nothing.
-            slot = kv_cache + int64(slot_mapping[token]) * 2 * kv_heads * head_bytes
-            copy(out + q_heads * head_bytes, slot, 2 * kv_heads * head_dim)
+            slot_size = 2 * kv_heads * head_dim
+            slot = kv_cache + int64(slot_mapping[token]) * slot_size * cache_element_bytes
+            if cache_element_bytes == 2:
+                narrow(out + q_heads * head_bytes, slot, slot_size)
+            else:
+                copy(out + q_heads * head_bytes, slot, slot_size)
         token = next_task(arguments)
 
 
 def accepts(inputs: Sequence[Any]) -> bool:
-    for tensor in inputs[:5]:
-        if tensor is not None and tensor.dtype is not torch.float32:
-            return False
     has_every_rotation = inputs[1].shape[0] == inputs[0].shape[0]
-    return has_every_rotation and (len(inputs) == 4 or inputs[5].dtype is torch.int32)
+    return are_floats(*inputs[:5]) and has_every_rotation and (len(inputs) == 4 or inputs[5].dtype is torch.int32)
 
 
+@computes_in_float32(except_input=4)
 def launch(
     inputs: Sequence[Any], outputs: Sequence[Tensor], workspace: Sequence[Tensor], *, q_heads: int, eps: float
 ) -> None:
@@ -83,6 +86,7 @@ def launch(
         head_dim,
         kv_heads // k_norm.shape[0] if normalizes else 1,
         inputs[4].shape[1] if stores else 0,
+        inputs[4].element_size() if stores else 0,
         float_argument(eps),
         num_tokens=num_tokens,
         work_per_token=heads * head_dim,

@@ -62,6 +62,17 @@ def dot(first: int, second: int, size: int) -> Any:
 
 
 @inline
+def total(address: int, size: int) -> Any:
+    sums = broadcast(0)
+    for index in range(0, in_vectors(size), LANES):
+        sums = sums + load(address + 4 * index)
+    result = sum_of_lanes(sums)
+    for index in range(in_vectors(size), size):
+        result += floats(address)[index]
+    return result
+
+
+@inline
 def mean_square(address: int, size: int) -> Any:
     return dot(address, address, size) / np.float32(size)
 

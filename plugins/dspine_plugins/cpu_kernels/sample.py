@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dspine_plugins.sample import NO_TOKEN, SamplingMetadata, adjusted_chunks
+from dspine_plugins.sample import NO_TOKEN, adjusted_chunks
 
 from . import rows
+from .bfloat16 import are_floats
 from .intrinsics import compiled, exp_of_negative, floats, inline, ints
 from .noise import gumbel, noise_key, uniform
+from .sampling_metadata import MIN_P, TEMPERATURE, TOP_K, TOP_P, settings_of
 from .threads import NUM_TOKENS, Kernel, addresses, next_task, take_arguments
 
-_FIELDS = len(SamplingMetadata._fields)
-_TEMPERATURE, _TOP_K, _TOP_P, _MIN_P = range(4)
 _CHUNK = 128  # Most chunks cannot hold the winner, and one vectorised test skips them.
 _SAFETY = np.float32(0.01)  # That test allows this much rounding error in a score.
 _WEIGHT_UNIT = np.float32(2**30)  # Weights are added as integers, so that their order does not matter.
@@ -104,16 +104,16 @@ def _below_top_k(logits: Any, vocabulary: int, k: Any) -> Any:
 @compiled
 def _draw(logits: Any, vocabulary: int, top: int, settings: Any, key: Any) -> int:
     """As in the reference, a token that fails a filter is drawn again from among the likelier ones."""
-    temperature = settings[_TEMPERATURE]
-    floor = _below_top_k(logits, vocabulary, settings[_TOP_K]) if settings[_TOP_K] < vocabulary else -_INFINITY
-    has_top_p = settings[_TOP_P] < 1
-    top_p_limit = settings[_TOP_P] * _weight_above(logits, vocabulary, top, floor, temperature) if has_top_p else 0
+    temperature = settings[TEMPERATURE]
+    floor = _below_top_k(logits, vocabulary, settings[TOP_K]) if settings[TOP_K] < vocabulary else -_INFINITY
+    has_top_p = settings[TOP_P] < 1
+    top_p_limit = settings[TOP_P] * _weight_above(logits, vocabulary, top, floor, temperature) if has_top_p else 0
     while True:
         token = _best_noisy(logits, vocabulary, top, floor, temperature, key)
         floor = logits[token]
         if floor == logits[top]:
             return token
-        passes_min_p = exp_of_negative((floor - logits[top]) / temperature) >= settings[_MIN_P]
+        passes_min_p = exp_of_negative((floor - logits[top]) / temperature) >= settings[MIN_P]
         if passes_min_p and (
             not has_top_p or _weight_above(logits, vocabulary, top, floor, temperature) <= top_p_limit
         ):
@@ -136,23 +136,24 @@ def _choose_at_random(arguments: Any) -> None:
     row = next_task(arguments)
     while row < arguments[NUM_TOKENS]:
         req_index = ints(token_to_req)[row]
-        settings = floats(sampling_metadata + 4 * req_index * _FIELDS)
+        settings = settings_of(sampling_metadata, req_index)
         top = np.int64(ints(out)[row])
-        if top != NO_TOKEN and settings[_TEMPERATURE] > 0:
+        if top != NO_TOKEN and settings[TEMPERATURE] > 0:
             key = noise_key(ints(seeds), req_index, ints(positions)[row] + 1)
             ints(out)[row] = _draw(floats(logits + 4 * row * vocabulary), vocabulary, top, settings, key)
         row = next_task(arguments)
 
 
 def accepts(inputs: Sequence[Tensor]) -> bool:
-    return inputs[0].dtype is torch.float32 and all(inputs[index].dtype is torch.int32 for index in (1, 2, 4))
+    return are_floats(inputs[0]) and all(inputs[index].dtype is torch.int32 for index in (1, 2, 4))
 
 
 def launch(inputs: Sequence[Any], outputs: Sequence[Tensor], workspace: Sequence[Tensor], *, greedy: bool) -> None:
     logits, positions, token_to_req, sampling_metadata, seeds, *others = inputs
     vocabulary = logits.shape[1]
     for chunk, values in adjusted_chunks(logits, positions, token_to_req, sampling_metadata, *others):
-        choice = values.data_ptr(), outputs[0][chunk].data_ptr(), vocabulary
+        wide = values.float()
+        choice = wide.data_ptr(), outputs[0][chunk].data_ptr(), vocabulary
         _choose_greedily.run(*choice, num_tokens=len(values), work_per_token=vocabulary // 2)
         if not greedy:
             tables = addresses(positions[chunk], token_to_req[chunk], sampling_metadata, seeds)

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from .bfloat16 import are_floats, computes_in_float32
 from .intrinsics import floats, sigmoid
 from .threads import NUM_TOKENS, Kernel, next_task, take_arguments
 
@@ -25,9 +25,10 @@ def _swiglu(arguments: Any) -> None:
 
 
 def accepts(inputs: Sequence[Tensor]) -> bool:
-    return inputs[0].dtype is torch.float32
+    return are_floats(inputs[0])
 
 
+@computes_in_float32()
 def launch(inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Sequence[Tensor]) -> None:
     out = outputs[0]
     width = out.shape[-1]

@@ -24,7 +24,7 @@ from torch import Tensor
 from .intrinsics import fetch_and_increment, inline
 
 COUNTER, NUM_TOKENS, REQUESTS, OTHERS = range(4)
-"""The places in the array of arguments."""
+"""The places in the array of arguments. A kernel that has no tokens counts its tasks' rows in `NUM_TOKENS`."""
 
 _LEAST_PARALLEL_WORK = 1 << 15  # Waking other threads costs about as much as this many multiplications.
 
@@ -96,7 +96,7 @@ class Kernel:
         signature = types.void(types.CPointer(types.int64))
         try:
             compiled = cfunc(signature, cache=True, error_model="numpy")(self._function)
-        except RuntimeError:  # Numba found no folder to write its cache in, beside this package or in the user's home.
+        except (RuntimeError, OSError):  # Numba found no folder for its cache, or could not write to it.
             compiled = cfunc(signature, error_model="numpy")(self._function)
         # If two threads compile at once, the first result is kept, since the other thread may be running it.
         if self._compiled is None:

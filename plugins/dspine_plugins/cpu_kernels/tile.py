@@ -21,12 +21,14 @@ _STORED = {"float32": _FLOAT, "bfloat16": _INT16, "float16": ir.HalfType(), "fp8
 _PREFETCH_BYTES = 8192  # Weights are requested from memory this far ahead of their use.
 
 
-def make_tile_multiplier(element: Element, width: int, most_rows: int, *, accumulates: bool = False) -> Any:
+def make_tile_multiplier(
+    element: Element, width: int, most_rows: int, *, accumulates: bool = False, prefetches: bool = False
+) -> Any:
     """Make `multiply(a, a_stride, panel, panel_stride, steps, out, out_stride, rows)`, which stores `a @ panel`.
 
     `a` is the address of float32 values [rows, steps], and `rows` is at most `most_rows`. `panel` is the address of
     `element` values [steps, width], and `out` that of float32 values [rows, width]. Strides are in bytes. With
-    `accumulates`, the sums start from what `out` holds.
+    `accumulates`, the sums start from what `out` holds. With `prefetches`, the memory after the panel is read ahead.
 
     Each row's sums stay in registers, and take their terms in order. The panel is widened as it is read.
 
@@ -54,7 +56,7 @@ def make_tile_multiplier(element: Element, width: int, most_rows: int, *, accumu
                 case = builder.append_basic_block(f"rows_{count}")
                 switch.add_case(_INT64(count), case)
                 builder.position_at_end(case)
-                _emit_loop(builder, element, width, count, accumulates, *operands)
+                _emit_loop(builder, element, width, count, accumulates, prefetches, *operands)
                 builder.branch(done)
             builder.position_at_end(done)
             return context.get_dummy_value()
@@ -64,7 +66,9 @@ def make_tile_multiplier(element: Element, width: int, most_rows: int, *, accumu
     return multiply
 
 
-def _emit_loop(builder: Any, element: Element, width: int, rows: int, accumulates: bool, *operands: Any) -> None:
+def _emit_loop(
+    builder: Any, element: Element, width: int, rows: int, accumulates: bool, prefetches: bool, *operands: Any
+) -> None:
     a, a_stride, panel, panel_stride, steps, out, out_stride = operands
 
     def pointer(address: Any, stride: Any, index: Any, pointee: Any) -> Any:
@@ -83,8 +87,9 @@ def _emit_loop(builder: Any, element: Element, width: int, rows: int, accumulate
 
     with cgutils.for_range(builder, steps) as loop:
         stored = pointer(panel, panel_stride, loop.index, ir.VectorType(_STORED[element], width))
-        if element != "float32":  # Float32 panels are attention's, and are already in the processor's cache.
-            ahead = builder.gep(builder.bitcast(stored, _INT8.as_pointer()), [_INT64(_PREFETCH_BYTES)])
+        step_bytes = 4 * width if element == "float32" else 1  # Only a step of float32 can exceed a cache line.
+        for offset in range(0, step_bytes if prefetches else 0, 64):
+            ahead = builder.gep(builder.bitcast(stored, _INT8.as_pointer()), [_INT64(_PREFETCH_BYTES + offset)])
             emit_prefetch(builder, ahead, STREAMING_LOCALITY)
         weights = _widen(builder, element, builder.load(stored, align=1))
         for a_row, total in zip(a_rows, sums):

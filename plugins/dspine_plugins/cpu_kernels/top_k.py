@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from .bfloat16 import are_floats, computes_in_float32
 from .intrinsics import floats, inline, ints
 from .threads import NUM_TOKENS, Kernel, next_task, take_arguments
 
@@ -61,9 +61,10 @@ def _top_k(arguments: Any) -> None:
 
 
 def accepts(inputs: Sequence[Tensor]) -> bool:
-    return inputs[0].dtype is torch.float32
+    return are_floats(inputs[0])
 
 
+@computes_in_float32()
 def launch(inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Sequence[Tensor], *, k: int) -> None:
     logits = inputs[0]
     vocabulary = logits.shape[-1]

@@ -160,6 +160,7 @@ def _delta_rule(
             store_strided_tile(updates_ptr, offs_m, mask_m, offs_v, DIM, LOG, tl.trans(updates))
             # Every program of this head stores the same decays, because each one reads them back without waiting.
             tl.store(log_decay_ptr + offs_m * LOG, log_decay, mask=mask_m)
+            tl.store(log_decay_ptr - HEADS + nodes * LOG, step_log_decay, mask=nodes < query_end)
             tl.debug_barrier()
         else:
             last_log_decay = tl.sum(tl.where(mask_m, step_log_decay, 0.0))

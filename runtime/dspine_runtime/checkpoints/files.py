@@ -74,8 +74,8 @@ class ModelFiles:
         return paths
 
     @cached_property
-    def _stored(self) -> dict[str, tuple[Any, str]]:
-        """Maps each tensor's name to the open file that holds it, and to its name in that file."""
+    def _stored(self) -> dict[str, tuple[Any, str, Path]]:
+        """Maps each tensor's name to the open file that holds it, its name in that file, and the file's path."""
         stored = {}
         for path in self.weight_files:
             try:
@@ -89,7 +89,7 @@ class ModelFiles:
                 name = key.replace("model.language_model.", "model.").removeprefix(self._prefix)
                 if name in stored:
                     raise CheckpointError(f"{path}: tensor {key} is stored twice")
-                stored[name] = file, key
+                stored[name] = file, key, path
         return stored
 
     def __contains__(self, name: str) -> bool:
@@ -116,7 +116,7 @@ class ModelFiles:
             raise CheckpointError(f"{self.folder}: {'; '.join(problems[:4])}{more}")
 
     def tensor(self, name: str) -> Tensor:
-        file, key = self._stored[name]
+        file, key, _ = self._stored[name]
         return file.get_tensor(key)
 
     def reader(self, device: torch.device, dtype: torch.dtype, *, for_packing: bool = False) -> Reader:
@@ -138,10 +138,12 @@ class ModelFiles:
     def fingerprint(self) -> str:
         """Hash each tensor's name, shape and first row. That tells fine-tunes apart without reading all the weights."""
         digest = hashlib.sha256()
-        for name in sorted(self._stored):
-            header = self._slice(name)
+        stored = sorted(self._stored.items())
+        mapped = {path: safe_open(path, "pt") for path in self.weight_files}  # Only a mapped file is read in part.
+        for name, (_, key, path) in stored:
+            header = mapped[path].get_slice(key)
             digest.update(f"{name}{header.get_shape()}".encode())
-            if header.get_shape():
+            if header.get_shape() and all(header.get_shape()):
                 digest.update(header[:1].float().numpy().tobytes())
         return digest.hexdigest()[:32]
 
@@ -151,7 +153,7 @@ class ModelFiles:
         return [path for path in small_files if path.is_file()] + self.weight_files
 
     def _slice(self, name: str) -> Any:
-        file, key = self._stored[name]
+        file, key, _ = self._stored[name]
         return file.get_slice(key)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from dspine_plugins.attention import AttentionMetadata, paged_attention
 from dspine_plugins.rope import norm_rope, norm_rope_store
+from dspine_plugins.sigmoid_gate import sigmoid_gate
 
 from .linear import frozen
 from .weight_loader import WeightLoader
@@ -79,7 +80,7 @@ class GatedAttention(SelfAttention):
 
     def forward(self, x: Tensor, rotation: Tensor, attn_metadata: Attention, kv_cache: Tensor) -> Tensor:
         qkv, gate = self.qkv(x).split_with_sizes(self.split_sizes, 1)
-        return self.out(self.attend(qkv, rotation, attn_metadata, kv_cache) * gate.sigmoid())
+        return self.out(sigmoid_gate(self.attend(qkv, rotation, attn_metadata, kv_cache), gate))
 
 
 def _partial_rope_order(head_dim: int, pairs: int) -> list[int]:

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dspine_plugins.gemm import (
-    QUANTIZED_DTYPES,
     Quantization,
     default_tiling,
     dense_linear,
@@ -56,16 +55,18 @@ class WeightMatrix:
         """Return the plain matrix that a CPU should multiply by, in a model that runs in `dtype`."""
         raise NotImplementedError
 
-    def to_panels(self) -> "PanelMatrix | None":
-        """Return exactly the same weights in the format of our CPU kernel, or None if it cannot hold them."""
-        return None
+    def to_panels(self) -> "PanelMatrix":
+        """Return exactly the same weights in the format of our CPU kernel."""
+        raise NotImplementedError
 
     def packed(self, dtype: torch.dtype) -> "WeightMatrix":
-        """Return the same weights in the format that is fastest for eager inference on their device."""
-        if not self.weight.is_cpu or not torch.backends.mkldnn.is_available():
+        """Return the same weights in the format that is fastest on their device, for eager products in `dtype`."""
+        if not self.weight.is_cpu:
             return self
-        if dtype == torch.float32 and panel_linear.cpu_kernel and (panels := self.to_panels()):
-            return panels
+        if dtype == torch.float32 and panel_linear.cpu_kernel:
+            return self.to_panels()
+        if not torch.backends.mkldnn.is_available():
+            return self
         weight = self.to_dense(dtype)
         if weight.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
             return DenseMatrix(weight)
@@ -84,15 +85,15 @@ class DenseMatrix(WeightMatrix):
     def to_dense(self, dtype: torch.dtype) -> Tensor:
         return self.weight.to(dtype)
 
-    def to_panels(self) -> "PanelMatrix | None":
+    def to_panels(self) -> "PanelMatrix":
         """Most checkpoints have 16-bit weights, which float32 only pads with zeros."""
-        ones = torch.ones(len(self.weight), 1)
+        ones = self.weight.new_ones(len(self.weight), 1, dtype=torch.float32)
         if self.weight.element_size() == 2:
             return PanelMatrix.from_rows(self.weight, ones)
         for dtype in (torch.bfloat16, torch.float16):
             if all(piece.to(dtype).to(piece.dtype).equal(piece) for piece in self.weight.split(_ROWS_AT_ONCE)):
                 return PanelMatrix.from_rows(self.weight.to(dtype), ones)
-        return None
+        return PanelMatrix.from_rows(self.weight, ones)
 
     def packed(self, dtype: torch.dtype) -> WeightMatrix:
         matrix = super().packed(dtype)
@@ -100,7 +101,7 @@ class DenseMatrix(WeightMatrix):
 
 
 class PanelMatrix(WeightMatrix):
-    """Weights of 16 or 8 bits in the panels of our CPU kernel, and their float32 scales."""
+    """Weights of 32, 16 or 8 bits in the panels of our CPU kernel, and their float32 scales."""
 
     @classmethod
     def from_rows(cls, weight: Tensor, scales: Tensor) -> Self:
@@ -158,21 +159,27 @@ class QuantizedMatrix(WeightMatrix):
         packed_weight, scales = self.tensors
         return dequantize(packed_weight, scales, self.quantization).to(dtype)
 
-    def to_panels(self) -> PanelMatrix:
-        packed_weight, scales = self.tensors
-        return PanelMatrix.from_rows(packed_weight.view(QUANTIZED_DTYPES[self.quantization]), scales)
-
 
 class Fp8Matrix(QuantizedMatrix):
     """FP8 (E4M3) weights, with a scale for each row or for each 128 inputs of a row."""
 
     quantization = "fp8"
 
+    def to_panels(self) -> PanelMatrix:
+        """The CPU kernel reads a NaN weight as a number, so its row's scales are made NaN instead."""
+        packed_weight, scales = self.tensors
+        has_nan = (packed_weight.view(torch.uint8) & 0x7F).amax(1, keepdim=True) == 0x7F
+        return PanelMatrix.from_rows(packed_weight.view(torch.float8_e4m3fn), scales.masked_fill(has_nan, torch.nan))
+
 
 class Int8Matrix(QuantizedMatrix):
     """Symmetric int8 weights, with a scale for each row."""
 
     quantization = "int8"
+
+    def to_panels(self) -> PanelMatrix:
+        packed_weight, scales = self.tensors
+        return PanelMatrix.from_rows(packed_weight.view(torch.int8), scales)
 
     def to_dense(self, dtype: torch.dtype) -> Tensor:
         """These weights are not exact anyway, so they take bfloat16 where the processor multiplies it natively."""

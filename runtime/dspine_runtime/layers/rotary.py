@@ -18,10 +18,10 @@ class Rotary(nn.Module):
         super().__init__()
         # With partial RoPE, the pairs of channels that do not rotate get a frequency of zero.
         padding = [0.0] * (config.head_dim // 2 - len(config.rope.frequencies))
-        frequencies = torch.tensor([*config.rope.frequencies, *padding], device=device)
+        frequencies = torch.tensor([*config.rope.frequencies, *padding], dtype=torch.float32, device=device)
         self.frequencies = frozen(torch.cat((-frequencies, frequencies)))
         scale = config.rope.scale
-        self.scales = None if scale == 1 else frozen(torch.where(self.frequencies == 0, 1.0, scale))
+        self.scales = None if scale == 1 else frozen(torch.where(self.frequencies == 0, 1.0, scale).float())
 
     def forward(self, positions: Tensor) -> Tensor:
         angles = positions[..., None] * self.frequencies

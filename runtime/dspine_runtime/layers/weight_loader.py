@@ -12,7 +12,7 @@ from .linear import Linear, frozen
 from .quantization import Fp8Matrix, WeightMatrix, as_matrix
 
 Reader = Callable[[str], Tensor]
-"""Returns a checkpoint's tensor by name, on the model's device and in the model's dtype."""
+"""Returns a checkpoint's tensor by name, on the model's device, and in its dtype unless it is about to be packed."""
 
 
 class WeightLoader(NamedTuple):
@@ -22,7 +22,7 @@ class WeightLoader(NamedTuple):
     read: Reader
     prefix: str
     pack_for: torch.dtype | None = None
-    """If this is the model's dtype, each matrix is packed as it is read, so a CPU never holds them all in float32."""
+    """Given the products' dtype, each matrix is packed as it is read, so a CPU never holds them all in float32."""
 
     def under(self, module: str) -> "WeightLoader":
         """Return a loader for the tensors of a submodule."""

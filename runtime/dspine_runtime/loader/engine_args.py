@@ -53,6 +53,10 @@ class EngineArgs:
         default=None,
         metadata=_about("target", "fp8 or int8 quantises the target's weights, which changes its output"),
     )
+    batch_invariant: bool | None = field(
+        default=None,
+        metadata=_about("target", "give a token the same bits in any batch or tree (default: on, except on a GPU)"),
+    )
     speculation: str = field(
         default="auto",
         metadata=_about("drafting", "auto, off, chain or tree (default: auto)"),

@@ -56,6 +56,7 @@ class ResolvedConfig(Drafting):
     device: torch.device
     dtype: torch.dtype
     quantization: str | None
+    batch_invariant: bool  # A token's logits have the same bits however it is computed.
     backend: str | None = None  # It is None if nothing is drafted.
     backend_reason: str = "there is no drafter to run"
     parity: Parity | BuildError | None = None  # How the backend compared with the reference, on a GPU.
@@ -68,11 +69,11 @@ def load_target(checkpoints: Checkpoints, options: ResolvedArgs) -> CausalLM:
     config = checkpoint.config.decoder
     if options.quantization:
         config = config.quantized(options.quantization)
-    check_fits(checkpoint, config, options.dtype, options.device)
+    check_fits(checkpoint, config, options.dtype, options.gemm_dtype, options.device)
     checkpoint.check_weights()
     with make_current(options.device):
         read = checkpoint.files.reader(options.device, options.dtype, for_packing=True)
-        model = checkpoint.config.model_class(config, read, checkpoint.head_name, pack_for=options.dtype)
+        model = checkpoint.config.model_class(config, read, checkpoint.head_name, pack_for=options.gemm_dtype)
         if options.quantization == "int8":
             _quantize_head(model)
         return _prepared(model, options)
@@ -98,7 +99,11 @@ def load_engine(
         draft.check_weights()
     target = target or load_target(checkpoints, options)
     resolved = ResolvedConfig(
-        device=options.device, dtype=options.dtype, quantization=target.config.quantization, **asdict(drafting)
+        device=options.device,
+        dtype=options.dtype,
+        quantization=target.config.quantization,
+        batch_invariant=options.batch_invariant,
+        **asdict(drafting),
     )
     shapes = RoundShapes(drafting.max_draft_tokens + 1, adaptive=drafting.speculation == "auto")
 
@@ -185,7 +190,7 @@ class _Loader:
         config = draft.config.at(drafting.draft_precision)
         config = config.drafting(drafting.max_draft_tokens, chain=drafting.speculation == "chain")
         read = draft.files.reader(options.device, options.dtype, for_packing=True)
-        model = draft.model.config.model_class(config.decoder, read, draft.model.head_name, pack_for=options.dtype)
+        model = draft.model.config.model_class(config.decoder, read, draft.model.head_name, pack_for=options.gemm_dtype)
         if drafting.draft_precision == "int8":
             _quantize_head(model)
         weights = _weights(target, _prepared(model, options))
@@ -252,7 +257,14 @@ class _Loader:
     def _planner(self, draft_config: object, backend: str, margin: float = MARGIN) -> MakeDraftPolicy | None:
         if not self.shapes.adaptive:
             return None
-        identity = self.target.config, draft_config, self.options.dtype, backend, self.options.drafting
+        identity = (
+            self.target.config,
+            draft_config,
+            self.options.dtype,
+            self.options.gemm_dtype,
+            backend,
+            self.options.drafting,
+        )
         fallbacks = [check.name for check in self.startup.checks if check.outcome == "fallback"]
         return partial(_make_planner, (identity, fallbacks), margin, self.options.drafting.copy_drafts)
 
@@ -287,7 +299,7 @@ def _drafter_check(choice: Choice) -> Check:
 
 
 def _prepared(model: CausalLM, options: ResolvedArgs) -> CausalLM:
-    pack_weights(model, options.dtype)
+    pack_weights(model, options.gemm_dtype)
     if options.device.type == "cuda":
         autotune_gemms(model, options.device)
     return model

@@ -7,6 +7,7 @@ import torch
 
 from dspine_plugins.accept import MAX_NODES
 from dspine_plugins.gemm import Quantization
+from dspine_plugins.panel_gemm import panel_linear
 from dspine_runtime.backends.selector import BACKENDS, check_engines, reason_for_torch
 from dspine_runtime.checkpoints.bundle import LIMITS
 from dspine_runtime.checkpoints.drafters.lm import MAX_DEPTH, LMDraftConfig
@@ -37,10 +38,16 @@ class ResolvedArgs:
     device: torch.device
     dtype: torch.dtype
     quantization: Quantization | None
+    batch_invariant: bool
     backend: str
     drafting: Drafting
     sizes: dict[str, int]  # The limits, by name. Without kv_cache_tokens, the KV cache is as large as fits.
     remote: tuple[str, str] | None = None  # The draft server's URL, and the remote_draft_mode.
+
+    @property
+    def gemm_dtype(self) -> torch.dtype:
+        """The dtype in which the target's weights are multiplied. Our CPU kernel, which is invariant, uses float32."""
+        return torch.float32 if self.batch_invariant else self.dtype
 
 
 def resolve_config(checkpoints: Checkpoints, **options: Any) -> ResolvedArgs:
@@ -59,11 +66,12 @@ def resolve_config(checkpoints: Checkpoints, **options: Any) -> ResolvedArgs:
     if bundle and not asked:
         asked = bundle.manifest.quantization
     quantization = None if asked is None else check_quantization(asked)
+    invariant = _batch_invariant(args.batch_invariant, device)
 
     if args.remote_draft is not None:
         remote = check_address(args.remote_draft), check_choice("remote_draft_mode", args.remote_draft_mode, MODES)
         drafting = _remote_drafting(checkpoints, args)
-        return ResolvedArgs(device, dtype, quantization, args.backend, drafting, sizes, remote)
+        return ResolvedArgs(device, dtype, quantization, invariant, args.backend, drafting, sizes, remote)
     if args.remote_draft_mode != "auto":
         raise ValueError("remote_draft_mode needs remote_draft")
 
@@ -73,12 +81,21 @@ def resolve_config(checkpoints: Checkpoints, **options: Any) -> ResolvedArgs:
         if bundle is None:
             raise ValueError(f"backend {backend} needs engines; run dspine-build, and load the bundle that it writes")
         check_engines(bundle, backend, device, dtype, drafting.draft_precision)
-    return ResolvedArgs(device, dtype, quantization, backend, drafting, sizes)
+    return ResolvedArgs(device, dtype, quantization, invariant, backend, drafting, sizes)
 
 
 def check_quantization(name: str) -> Quantization:
     check_choice("quantization", name, ("fp8", "int8"))
     return "fp8" if name == "fp8" else "int8"
+
+
+def _batch_invariant(asked: bool | None, device: torch.device) -> bool:
+    if not isinstance(asked, bool | None):
+        raise ValueError(f"batch_invariant must be True or False, not {asked!r:.60}")
+    is_possible = device.type == "cpu" and panel_linear.cpu_kernel is not None
+    if asked and not is_possible:
+        raise ValueError(f"batch_invariant needs the CPU kernels, which do not run on this {device.type} device")
+    return is_possible if asked is None else asked
 
 
 def _resolve_sizes(checkpoints: Checkpoints, args: EngineArgs) -> dict[str, int]:

@@ -33,7 +33,8 @@ class LearningPlanner(Planner):
         self._num_drafts = 0
 
     def plan(self, load: Load, batch: Sequence[RunningRequest] = ()) -> RoundPlan:
-        is_trial = self._learner.is_stale and load.speculating and load.requests <= _MOST_TRIAL_REQUESTS
+        may_try = self._learner.is_stale and load.speculating and load.requests <= _MOST_TRIAL_REQUESTS
+        is_trial = may_try and not any(running.request.grammar for running in batch)  # Guided rounds are not timed.
         plan = self._trial_round(load) if is_trial else super().plan(load, batch)
         self._load = load
         self._latest_shape = plan.shape

@@ -33,6 +33,9 @@ PAUSES = (16, 64, 256)  # Plain rounds before drafting is tried again, for the f
 WORTH_TRYING = 1.25  # At a load where even a good drafter would win by less than this, every pause is the longest.
 STEADY_ROUNDS = 16  # After this many drafting rounds in a row, the next pause is the shortest again.
 WASTED_ROUNDS = 12  # A drafter that has been saving time may waste as much as this many drafting rounds cost.
+# After a short match, an n-gram draft's first token is typically right this often, and each later one more often.
+_FIRST_COPY_PROB = 0.6
+_LATER_COPY_PROB = 0.9
 
 
 class NgramRounds(NamedTuple):
@@ -143,16 +146,18 @@ class Planner(DraftPolicy):
         return best.plan
 
     def _ngram_round(self, load: Load, batch: Sequence[RunningRequest]) -> RoundPlan | None:
-        """Return None unless enough requests are repeating earlier text for a round of n-gram drafts to pay."""
-        if not self._ngram_rounds:
+        """Return None unless enough requests are repeating earlier text for a round of n-gram drafts to pay.
+
+        Such rounds that run the drafter's model stop for the rest of the pause once they have wasted enough time.
+        """
+        if not self._ngram_rounds or self._savings < -WASTED_ROUNDS * abs(self._extra_cost):
             return None
-        nodes, ngram_only = self._ngram_rounds
         speculating = [running for running in batch if running.request.params.speculation]
         repeating = sum(map(self._repetition.is_repeating, speculating))
         if not repeating:
             return None
-        typical_chain = 0.6 * 0.9 ** np.arange(nodes - 1)
-        best = self._best_round(load._replace(speculating=repeating), [typical_chain], 1, ngram_only)
+        typical_chain = _FIRST_COPY_PROB * _LATER_COPY_PROB ** np.arange(self._ngram_rounds.nodes - 1)
+        best = self._best_round(load._replace(speculating=repeating), [typical_chain], 1, self._ngram_rounds)
         return best.plan if best.speedup >= MARGIN else None
 
     def _forget_forecast(self) -> None:
@@ -167,6 +172,7 @@ class Planner(DraftPolicy):
         if not self._pause:
             self._pauses_in_a_row += 1
             self._drafting_rounds = 0
+            self._savings = 0.0
         good_speedup = self._best_round(load, [self._good_tree], trust=1).speedup
         blames_drafter = good_speedup >= WORTH_TRYING
         length = PAUSES[min(self._pauses_in_a_row, len(PAUSES)) - 1] if blames_drafter else PAUSES[-1]
@@ -175,9 +181,11 @@ class Planner(DraftPolicy):
         else:
             self._pause = _Pause(_sizes(load), blames_drafter, length)
 
-    def _best_round(self, load: Load, trees: Sequence[np.ndarray], trust: float, ngram_only: bool = False) -> _Forecast:
+    def _best_round(
+        self, load: Load, trees: Sequence[np.ndarray], trust: float, kind: NgramRounds | None = None
+    ) -> _Forecast:
         """The best drafting round if the coming trees are like `trees`."""
-        nodes = len(trees[0]) + 1 if ngram_only else self.shapes.nodes
+        nodes, ngram_only = kind or (self.shapes.nodes, False)
         budgets = np.array(self.shapes.budgets(load.batch_size))
         if not self.padded:  # With no graphs, a round can have any size.
             budgets = np.arange(load.requests, min(budgets[-1], load.requests + load.speculating * (nodes - 1))) + 1

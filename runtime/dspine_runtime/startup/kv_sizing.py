@@ -40,11 +40,17 @@ def usable_gpu_bytes(free: int) -> float:
     return min(GPU_SHARE * free, free - min(DRIVER_BYTES, free / 2))
 
 
-def check_fits(checkpoint: TargetCheckpoint, config: DecoderConfig, dtype: torch.dtype, device: torch.device) -> None:
+def check_fits(
+    checkpoint: TargetCheckpoint,
+    config: DecoderConfig,
+    dtype: torch.dtype,
+    gemm_dtype: torch.dtype,
+    device: torch.device,
+) -> None:
     """Refuse a model that is too large before it is read. On a CPU, the process would be killed with no message."""
     total = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else host_memory()
-    has_cpu_kernels = device.type == "cpu" and dtype == torch.float32 and panel_linear.cpu_kernel is not None
-    kept_as = checkpoint.declared_dtype if has_cpu_kernels else dtype
+    has_cpu_kernels = device.type == "cpu" and gemm_dtype == torch.float32 and panel_linear.cpu_kernel is not None
+    kept_as = checkpoint.declared_dtype if has_cpu_kernels and dtype == torch.float32 else dtype
     if config.quantization and (has_cpu_kernels or device.type == "cuda"):
         kept_as = QUANTIZED_DTYPES[config.quantization]
     layer_weights = sum(map(math.prod, config.tensor_shapes("").values()))

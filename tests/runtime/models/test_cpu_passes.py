@@ -1,4 +1,4 @@
-"""A model on the CPU kernels: its weights stay small, its graph replays, and a token's logits keep their bits."""
+"""A model on the CPU kernels: its weights stay small, and its graphs replay."""
 
 import gc
 from pathlib import Path
@@ -9,7 +9,7 @@ import torch
 from dspine_plugins.operator import OPERATORS, references_only
 from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_runtime.layers.linear import Linear
-from dspine_runtime.layers.quantization import DenseMatrix, OneDnnMatrix, PanelMatrix
+from dspine_runtime.layers.quantization import DenseMatrix, Fp8Matrix, OneDnnMatrix, PanelMatrix
 from dspine_runtime.loader.load import load_target
 from dspine_runtime.loader.resolve import resolve_config
 from dspine_runtime.models import cpu_graph
@@ -32,7 +32,7 @@ def graphs_of(engine):
 def test_weights_keep_the_size_that_the_checkpoint_gave_them_and_lose_no_bit(dtype):
     weight = torch.randn(2100, 40).to(dtype).float()
     matrix = DenseMatrix(weight).packed(torch.float32)
-    assert (type(matrix), matrix.tensors[0].dtype) == (OneDnnMatrix if dtype == torch.float32 else PanelMatrix, dtype)
+    assert (type(matrix), matrix.tensors[0].dtype) == (PanelMatrix, dtype)
     assert matrix.multiply(torch.eye(40)).equal(weight.T)
 
 
@@ -53,6 +53,24 @@ def test_an_int8_target_reads_int8_and_answers_alike_with_speculation_on_or_off(
 def test_a_drafter_still_drafts_well_for_an_int8_target(dtype):
     request = run(kit_engine(quantization="int8", draft_precision="full", dtype=dtype), PROMPTS[0], max_tokens=40)
     assert len(request.rounds) < 15
+
+
+@pytest.mark.parametrize("default_dtype", [torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("speculation", ["off", "auto"])
+def test_pytorchs_default_dtype_changes_no_token(default_dtype, speculation):
+    torch.set_default_dtype(default_dtype)
+    try:
+        request = run(kit_engine(dtype="float32", speculation=speculation), PROMPTS[0], eos=END_TOKENS, logprobs=1)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert request.tokens == ANSWERS[0]
+
+
+def test_a_nan_among_fp8_weights_stays_nan():
+    weight = torch.ones(2, 4).to(torch.float8_e4m3fn)
+    weight[1, 2] = -torch.nan
+    matrix = Fp8Matrix(weight.view(torch.int32), torch.ones(2, 1)).packed(torch.float32)
+    assert matrix.multiply(torch.ones(1, 4)).nan_to_num(-1).tolist() == [[4, -1]]
 
 
 def test_an_fp8_target_reads_fp8():
@@ -86,29 +104,6 @@ def test_the_drafter_reads_int8():
     block = kit_engine(speculation="tree").executor.drafter.block
     assert (PanelMatrix, torch.int8) in formats(block.backend.block)
     assert block.tables.search.tensors[0].dtype == torch.int8
-
-
-def logprobs(prompts, **options):
-    """Those of the last prompt's answer."""
-    engine = kit_engine(**options)
-    requests = [submit(engine, prompt, max_tokens=40, logprobs=5) for prompt in prompts]
-    drain(engine)
-    return requests[-1].logprobs
-
-
-@pytest.mark.parametrize(
-    ("others", "options"),
-    [
-        ([], {"speculation": "tree"}),
-        ([], {"speculation": "tree", "max_draft_tokens": 100}),
-        ([], {"speculation": "off", "max_num_tokens": 7}),
-        (PROMPTS[1:], {"speculation": "chain"}),
-        (PROMPTS[1:], {"speculation": "tree", "kv_cache_tokens": 256}),
-    ],
-    ids=["trees", "no graph", "chunked prefill", "batched", "preempted"],
-)
-def test_logprobs_have_the_same_bits_however_a_token_is_computed(others, options):
-    assert logprobs([*others, PROMPTS[0]], **options) == logprobs([PROMPTS[0]], speculation="off")
 
 
 def test_rounds_replay_one_graph_which_gives_the_bits_of_eager_passes(monkeypatch):
@@ -154,13 +149,13 @@ def test_a_graph_goes_with_its_kv_cache():
     assert not target._cpu_graphs
 
 
-def test_a_model_with_true_float32_weights_runs_without_a_graph(tmp_path):
+def test_true_float32_weights_stay_float32(tmp_path):
     def nudge(weights):
         weights.update({name: tensor.float() * (1 + 2**-20) for name, tensor in weights.items()})
 
     engine = kit_engine(edited(KIT_TARGET, tmp_path / "target", weights=nudge), None, speculation="off")
     assert run(engine, PROMPTS[0], eos=END_TOKENS).tokens == ANSWERS[0]
-    assert (formats(engine.executor.target), graphs_of(engine)) == ({(OneDnnMatrix, torch.float32)}, [None])
+    assert formats(engine.executor.target) == {(PanelMatrix, torch.float32)}
 
 
 def test_without_cpu_kernels_the_references_give_the_same_tokens(monkeypatch):

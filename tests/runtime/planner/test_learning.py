@@ -1,5 +1,7 @@
 """Fitting the costs, and correcting them from served rounds. The times come from formulas, and never from a clock."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -62,6 +64,14 @@ def test_timings_from_a_busy_machine_are_corrected_within_200_rounds(busy, seed)
     planner = LearningPlanner(SHAPES, timings(BUSY[busy]))
     tokens_a_second(planner, 200, rng)
     assert tokens_a_second(planner, 100, rng) > 0.95 * best
+
+
+def test_guided_rounds_are_never_trials_since_they_are_not_timed():
+    planner = LearningPlanner(SHAPES, timings(quiet))
+    planner._learner.is_stale = True
+    guided = [SimpleNamespace(request=SimpleNamespace(grammar=object()))]
+    assert len({planner.plan(LOAD, guided).shape for _ in range(4)}) == 1
+    assert len({planner.plan(LOAD).shape for _ in range(4)}) == 4
 
 
 def test_a_large_batch_is_never_held_up_by_trial_rounds():
