@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -37,7 +37,11 @@ from .llama_server import (
 )
 
 TOKENS = 32
-OUR_WEIGHTS = {"dspine-trt": None, "dspine-trt, int8 (not the same weights)": "int8"}
+OUR_OPTIONS: dict[str, dict[str, Any]] = {
+    "dspine-trt": {},
+    "dspine-trt, bfloat16": {"dtype": "bfloat16"},
+    "dspine-trt, int8 (not the same weights)": {"quantization": "int8"},
+}
 
 Generate = Callable[[Sequence[list[int]], int, bool], list[Answer]]
 
@@ -85,8 +89,8 @@ def main(
             write_gguf(path, weights, model)
         check_build(program, files[weight_types[0]])
         ours: dict[str, Generate] = {}
-        for name, quantization in OUR_WEIGHTS.items():
-            llm = LLM(model, device="cpu", speculation="off", quantization=quantization, prefix_cache_tokens=0)
+        for name, options in OUR_OPTIONS.items():
+            llm = LLM(model, device="cpu", speculation="off", prefix_cache_tokens=0, **options)
             ours[name] = partial(generate_with_llm, engines.enter_context(llm))
 
         for requests, context in loads:

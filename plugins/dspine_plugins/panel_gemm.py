@@ -39,9 +39,9 @@ def round_to_int16(x: Tensor) -> Tensor:
 def to_panels(weight: Tensor, width: int) -> Tensor:
     """Rearrange a weight [outputs, inputs] to [panels, steps, width, inputs a step], padded with zeros.
 
-    A step takes one input, or two if the weights are int8.
+    A step takes one input, or two if the weights are int8 or bfloat16, which x86 can multiply in pairs.
     """
-    inputs_a_step = 2 if weight.dtype == torch.int8 else 1
+    inputs_a_step = 2 if weight.dtype in (torch.int8, torch.bfloat16) else 1
     if padding := -len(weight) % width:
         weight = torch.cat((weight, weight.new_zeros(padding, weight.shape[1])))
     return weight.unflatten(1, (-1, inputs_a_step)).unflatten(0, (-1, width)).transpose(1, 2).contiguous()

@@ -76,6 +76,13 @@ def test_a_token_has_the_right_product_with_the_same_bits_beside_any_others(dtyp
     for count in [*range(15), 25]:
         assert panel_linear(x[3 : 3 + count], panels, scales).equal(whole[3 : 3 + count])
 
+    narrow = x.bfloat16()
+    whole = panel_linear(narrow, panels, scales)
+    expected = panel_linear.reference(narrow, panels, scales)
+    torch.testing.assert_close(whole, expected, rtol=2**-7, atol=tolerance)
+    for count in (1, 13):
+        assert panel_linear(narrow[3 : 3 + count], panels, scales).equal(whole[3 : 3 + count])
+
 
 def test_every_finite_fp8_value_is_read_exactly():
     values = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)

@@ -391,7 +391,7 @@ def accepts(inputs: Sequence[Tensor]) -> bool:
     return are_floats(*inputs[:2]) and all(indices.dtype is torch.int32 for indices in inputs[2:])
 
 
-@computes_in_float32(except_input=1)
+@computes_in_float32(except_inputs=[1])
 def launch(
     inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Sequence[Tensor], *, window: int, prefill: bool
 ) -> None:

@@ -18,8 +18,8 @@ def are_floats(*tensors: Tensor | None) -> bool:
     return all(tensor is None or tensor.dtype in (torch.float32, torch.bfloat16) for tensor in tensors)
 
 
-def computes_in_float32(*, except_input: int | None = None) -> Callable[[Launcher], Launcher]:
-    """Give a launcher float32 copies of its bfloat16 inputs and outputs. It reads a large input as it is stored."""
+def computes_in_float32(*, except_inputs: Sequence[int] = ()) -> Callable[[Launcher], Launcher]:
+    """Give a launcher float32 copies of its bfloat16 inputs and outputs. It reads `except_inputs` as they are."""
 
     def decorate(launch: Launcher) -> Launcher:
         @wraps(launch)
@@ -27,7 +27,7 @@ def computes_in_float32(*, except_input: int | None = None) -> Callable[[Launche
             inputs: Sequence[Any], outputs: Sequence[Tensor], workspace: Sequence[Tensor], **attributes: Any
         ) -> None:
             wide_inputs = [
-                tensor.float() if _is_bfloat16(tensor) and index != except_input else tensor
+                tensor.float() if _is_bfloat16(tensor) and index not in except_inputs else tensor
                 for index, tensor in enumerate(inputs)
             ]
             wide_outputs = [

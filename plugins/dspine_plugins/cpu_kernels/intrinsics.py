@@ -16,6 +16,7 @@ if config.DISABLE_JIT:
 if _TRIPLE.startswith("x86") and not {"+fma", "+f16c"} <= {*_FEATURES.split(",")}:
     raise ImportError("this CPU lacks the FMA or the F16C instructions")
 HAS_AVX512 = "+avx512f" in _FEATURES
+HAS_AVX512_BF16 = "+avx512bf16" in _FEATURES
 STREAMING_LOCALITY = 0 if _CPU_NAME.startswith("znver") else 2
 """How weights are prefetched. AMD's cores read as fast without the last-level cache, which then keeps all else."""
 

@@ -12,7 +12,17 @@ from dspine_plugins.panel_gemm import INT16_LIMIT, INT16_SUM_LIMIT, panel_in_fea
 
 from . import rows
 from .bfloat16 import are_floats, computes_in_float32
-from .intrinsics import HAS_AVX512, HELPER_OPTIONS, allocate, floats, free, inline, round_to_integer, shorts
+from .intrinsics import (
+    HAS_AVX512,
+    HAS_AVX512_BF16,
+    HELPER_OPTIONS,
+    allocate,
+    floats,
+    free,
+    inline,
+    round_to_integer,
+    shorts,
+)
 from .threads import NUM_TOKENS, Kernel, next_task, take_arguments
 from .tile import FP8_FACTOR, Element, make_tile_multiplier
 from .vectors import LANES, broadcast, largest_lane, load, maximum, store, sum_of_lanes
@@ -89,7 +99,9 @@ def _choose_multiplier(element: Any, *operands: Any) -> Any:
 def _make_kernel(element: Element, weight_bytes: int) -> Callable[[Any], None]:
     """Each format has a kernel of its own, so that a model compiles only those that it uses."""
     is_int8 = element == "int8"
-    inputs_a_step = 2 if is_int8 else 1
+    inputs_a_step = 2 if element in ("int8", "bfloat16", "bfloat16 dot") else 1
+    x_bytes = 2 if element == "bfloat16 dot" else 4
+    input_bytes = 2 if is_int8 else x_bytes  # The size of an input when it is multiplied.
     step_bytes = inputs_a_step * PANEL_WIDTH * weight_bytes
     format_factor = np.float32(FP8_FACTOR if element == "fp8" else 1)
 
@@ -100,7 +112,7 @@ def _make_kernel(element: Element, weight_bytes: int) -> Callable[[Any], None]:
         group_steps = steps // groups
         num_panels = -(-outputs // PANEL_WIDTH)
         runs = threads * (1 + _SHORT_RUNS_A_THREAD)
-        block_size = max(_BLOCK_BYTES // (4 * steps * _TILE_TOKENS), 2) * _TILE_TOKENS
+        block_size = max(_BLOCK_BYTES // (input_bytes * inputs * _TILE_TOKENS), 2) * _TILE_TOKENS
         blocks = -(-num_tokens // block_size)
 
         sums = allocate(_TILE_BYTES + (4 * block_size * (1 + steps) if is_int8 else 0))
@@ -113,7 +125,7 @@ def _make_kernel(element: Element, weight_bytes: int) -> Callable[[Any], None]:
             block, run = divmod(task, runs)
             block_start = num_tokens * block // blocks
             block_tokens = num_tokens * (block + 1) // blocks - block_start
-            tokens = x + 4 * block_start * inputs
+            tokens = x + x_bytes * block_start * inputs
             if is_int8:
                 for token in range(block_tokens if block != rounded_block else 0):
                     token_scales[token] = _to_int16(tokens + 4 * token * inputs, rounded + 2 * token * inputs, inputs)
@@ -128,9 +140,19 @@ def _make_kernel(element: Element, weight_bytes: int) -> Callable[[Any], None]:
                     start = block_tokens * tile // tiles
                     count = block_tokens * (tile + 1) // tiles - start
                     for group in range(groups):
-                        a = tokens + 4 * (start * steps + group * group_steps)
+                        a = tokens + input_bytes * (start * inputs + group * group_steps * inputs_a_step)
                         weights = panels + (panel * steps + group * group_steps) * step_bytes
-                        _multiply(element, a, 4 * steps, weights, step_bytes, group_steps, sums, 4 * PANEL_WIDTH, count)
+                        _multiply(
+                            element,
+                            a,
+                            input_bytes * inputs,
+                            weights,
+                            step_bytes,
+                            group_steps,
+                            sums,
+                            4 * PANEL_WIDTH,
+                            count,
+                        )
                         for row in range(count):
                             _store_row(
                                 sums + 4 * row * PANEL_WIDTH,
@@ -154,6 +176,7 @@ _FORMATS: dict[torch.dtype, Element] = {
     torch.int8: "int8",
 }
 _KERNELS = {dtype: Kernel(_make_kernel(element, dtype.itemsize), element) for dtype, element in _FORMATS.items()}
+_BFLOAT16_DOT = Kernel(_make_kernel("bfloat16 dot", 2), "dot")
 
 
 def accepts(inputs: Sequence[Tensor]) -> bool:
@@ -161,14 +184,21 @@ def accepts(inputs: Sequence[Tensor]) -> bool:
     return are_floats(x) and panels.shape[2] == PANEL_WIDTH and scales.dtype is torch.float32
 
 
-@computes_in_float32(except_input=1)
 def launch(inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Sequence[Tensor]) -> None:
+    x, panels, _ = inputs
+    if HAS_AVX512_BF16 and x.dtype is torch.bfloat16 and panels.dtype is torch.bfloat16:
+        _launch_as_stored(inputs, outputs, workspace, kernel=_BFLOAT16_DOT)
+    else:
+        _launch_widened(inputs, outputs, workspace, kernel=_KERNELS[panels.dtype])
+
+
+def _launch(inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Sequence[Tensor], kernel: Kernel) -> None:
     x, panels, scales = inputs
     in_features = panel_in_features(panels)
     groups, out_features = scales.shape
     if x.shape[-1] != in_features:
         raise ValueError(f"the input has {x.shape[-1]} features, and the weight takes {in_features}")
-    _KERNELS[panels.dtype].run(
+    kernel.run(
         x.data_ptr(),
         panels.data_ptr(),
         scales.data_ptr(),
@@ -180,3 +210,7 @@ def launch(inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Seque
         num_tokens=x.numel() // in_features,
         work_per_token=in_features * out_features,
     )
+
+
+_launch_widened = computes_in_float32(except_inputs=[1])(_launch)
+_launch_as_stored = computes_in_float32(except_inputs=[0, 1])(_launch)

@@ -64,7 +64,7 @@ def accepts(inputs: Sequence[Any]) -> bool:
     return are_floats(*inputs[:5]) and has_every_rotation and (len(inputs) == 4 or inputs[5].dtype is torch.int32)
 
 
-@computes_in_float32(except_input=4)
+@computes_in_float32(except_inputs=[4])
 def launch(
     inputs: Sequence[Any], outputs: Sequence[Tensor], workspace: Sequence[Tensor], *, q_heads: int, eps: float
 ) -> None:

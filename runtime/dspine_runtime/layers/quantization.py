@@ -88,6 +88,8 @@ class DenseMatrix(WeightMatrix):
     def to_panels(self) -> "PanelMatrix":
         """Most checkpoints have 16-bit weights, which float32 only pads with zeros."""
         ones = self.weight.new_ones(len(self.weight), 1, dtype=torch.float32)
+        if self.in_features % 2:  # Panels hold bfloat16 in pairs.
+            return PanelMatrix.from_rows(self.weight.float(), ones)
         if self.weight.element_size() == 2:
             return PanelMatrix.from_rows(self.weight, ones)
         for dtype in (torch.bfloat16, torch.float16):
