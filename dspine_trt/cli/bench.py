@@ -49,7 +49,7 @@ def run(arguments: Namespace) -> None:
         if _has("matplotlib", "no plot was drawn"):
             presentation.write_plot(report, output / "bench.png")
     if any(result.wrong for result in report.results):
-        raise GenerationError("speculation changed the output by more than rounding can")
+        raise GenerationError("speculation changed the output, and rounding does not explain it")
 
 
 def _bench_prefix_verification(arguments: Namespace, benchmark: Benchmark, output: Path | None) -> None:

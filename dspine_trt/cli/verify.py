@@ -67,7 +67,7 @@ def run(arguments: Namespace) -> None:
     length = f"{combined.acceptance_length:.2f} tokens a round over {len(combined.rounds)} rounds"
     _report("FAILED" if slow else "ok", "acceptance", f"{length} ({mode}, greedy, thinking off)")
     if wrong:
-        raise GenerationError("speculation changed the output by more than rounding can")
+        raise GenerationError("speculation changed the output, and rounding does not explain it")
     if slow:
         cause = f"gave NaN in {combined.failed_rounds} rounds" if combined.failed_rounds else "is almost never right"
         advice = "is its server up?" if arguments.remote_draft else "was it trained for this target?"

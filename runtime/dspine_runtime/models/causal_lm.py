@@ -91,7 +91,7 @@ class CausalLM(nn.Module):
         return run(embeddings, rotation, attn_metadata)
 
     def _may_replay(self, embeddings: Tensor) -> bool:
-        """A CPU graph needs the CPU kernels, and recurrent layers have none."""
+        """A CPU graph needs the CPU kernels, and the inputs of recurrent layers change from pass to pass."""
         if is_traced(embeddings) or self.config.gdn:
             return False
         return rms_norm.choose((embeddings, self.layers.first_norm)) == "cpu_kernel"

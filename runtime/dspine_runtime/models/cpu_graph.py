@@ -36,7 +36,7 @@ class LayersGraph:
     def record(
         cls, run: RunLayers, embeddings: Tensor, rotation: Tensor, metadata: AttentionMetadata
     ) -> "LayersGraph | None":
-        """Return None if any of the layers' work is not a CPU kernel, as with biases or true float32 weights."""
+        """Return None if any of the layers' work is not a CPU kernel, as with biases or bfloat16."""
         from dspine_plugins.cpu_kernels.graph import NotRecordable
 
         try:
