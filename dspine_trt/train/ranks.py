@@ -84,4 +84,6 @@ def join_ranks(device_name: str) -> Iterator[Ranks]:
     with make_current(device):
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_COLLECTIVE_TIMEOUT)
         yield Ranks(dist.get_rank(), dist.get_world_size(), device)
+        # A Gloo thread that still held a collective's tensor while Python exited would abort the process.
+        dist.barrier()
         dist.destroy_process_group()

@@ -24,7 +24,7 @@ def panel_linear(x: Tensor, panels: Tensor, scales: Tensor) -> Tensor:
     inputs. For int8 weights, `x` is first rounded to 16 bits, since a CPU multiplies such integers twice as fast.
     """
     groups, outputs = scales.shape
-    weight = panels.transpose(1, 2).flatten(0, 1)[:outputs].float().view(outputs, groups, -1)
+    weight = panels.transpose(1, 2).flatten(0, 1)[:outputs].float().reshape(outputs, groups, -1)
     inputs = round_to_int16(x.float()) if panels.dtype == torch.int8 else x.float()
     return F.linear(inputs, (weight * scales.T[..., None]).flatten(1)).to(x.dtype)
 
