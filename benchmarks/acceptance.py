@@ -1,6 +1,6 @@
 """Measures the default pair's acceptance length with chains, trees, n-gram drafts and the int8 drafter.
 
-    python -m benchmarks.acceptance PROMPTS.jsonl [MORE.jsonl ...]
+    python benchmarks/acceptance.py PROMPTS.jsonl [MORE.jsonl ...]
 
 Each figure starts from a fresh engine, so calibration has learned only from the prompts that it is measured on.
 """
@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import torch
+from rewrite import REWRITE, SOURCE
 
 from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_runtime.core.request import Request
@@ -20,8 +21,6 @@ from dspine_trt import LLM, SamplingParams
 from dspine_trt.defaults import DRAFTER, TARGET
 from dspine_trt.statistics import Speculation
 from dspine_trt.tools.prompts import Conversation, read_prompts
-
-from .rewrite import REWRITE, SOURCE
 
 NUM_PROMPTS = 40
 MAX_TOKENS = 128

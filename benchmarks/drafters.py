@@ -1,6 +1,6 @@
 """Compares drafters for the default target by their greedy chain acceptance length on the same prompts.
 
-    python -m benchmarks.drafters --drafts FOLDER... --prompts FILE...
+    python benchmarks/drafters.py --drafts FOLDER... --prompts FILE...
 
 A drafter is also measured at the chain length of each drafter with a shorter block, so that the two can be compared.
 """
@@ -8,11 +8,11 @@ A drafter is also measured at the chain length of each drafter with a shorter bl
 import argparse
 from pathlib import Path
 
+from acceptance import CHAIN, NUM_PROMPTS, acceptance_length
+
 from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_trt.defaults import TARGET
 from dspine_trt.tools.prompts import read_prompts
-
-from .acceptance import CHAIN, NUM_PROMPTS, acceptance_length
 
 
 def main(drafts: list[str], files: list[Path]) -> None:

@@ -1,6 +1,6 @@
 """Compares dspine-trt with llama.cpp on the CPU. The contenders take turns at one greedy request at a time.
 
-    python -m benchmarks.llama_cpp PATH/TO/llama-server PROMPTS... [--limit N] [--model MODEL]
+    python benchmarks/llama_cpp.py PATH/TO/llama-server PROMPTS... [--limit N] [--model MODEL]
 
 Each of PROMPTS is a JSON Lines file, or a folder of them. llama.cpp must be built for this CPU (`-DGGML_NATIVE=ON`).
 All contenders get the same token ids and the same number of threads. Short trials choose llama.cpp's settings first.
@@ -17,16 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
-
-from dspine_runtime.utils.measurements import describe_hardware
-from dspine_trt import LLM
-from dspine_trt.bench.machine import measure_bandwidth
-from dspine_trt.bench.stages import weight_bytes
-from dspine_trt.defaults import TARGET
-from dspine_trt.tools.prompts import Conversation, read_prompts
-
-from .llama_server import (
+from llama_server import (
     ATTENTION_SETTINGS,
     WEIGHTS,
     Answer,
@@ -37,6 +28,14 @@ from .llama_server import (
     print_markdown_table,
     write_gguf,
 )
+from transformers import AutoModelForCausalLM
+
+from dspine_runtime.utils.measurements import describe_hardware
+from dspine_trt import LLM
+from dspine_trt.bench.machine import measure_bandwidth
+from dspine_trt.bench.stages import weight_bytes
+from dspine_trt.defaults import TARGET
+from dspine_trt.tools.prompts import Conversation, read_prompts
 
 TOKENS = 128
 CPU = torch.device("cpu")

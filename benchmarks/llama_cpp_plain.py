@@ -1,6 +1,6 @@
 """Compares plain decoding with llama.cpp's on the CPU: at short and long contexts, in prefill, and in batches.
 
-    python -m benchmarks.llama_cpp_plain PATH/TO/llama-server [--model MODEL] [--loads 1x128,32x128] [--repeats N]
+    python benchmarks/llama_cpp_plain.py PATH/TO/llama-server [--model MODEL] [--loads 1x128,32x128] [--repeats N]
 
 A load is a number of requests that start together, and the tokens in each one's prompt. Every type of llama.cpp's
 weights runs with each of its attention kernels, or each of `--settings`.
@@ -17,14 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-
-from dspine_runtime.checkpoints.pair import Checkpoints
-from dspine_runtime.utils.measurements import describe_hardware
-from dspine_trt import LLM
-from dspine_trt.bench.workload import random_prompts
-from dspine_trt.defaults import TARGET
-
-from .llama_server import (
+from llama_server import (
     ATTENTION_SETTINGS,
     WEIGHTS,
     Answer,
@@ -35,6 +28,12 @@ from .llama_server import (
     print_markdown_table,
     write_gguf,
 )
+
+from dspine_runtime.checkpoints.pair import Checkpoints
+from dspine_runtime.utils.measurements import describe_hardware
+from dspine_trt import LLM
+from dspine_trt.bench.workload import random_prompts
+from dspine_trt.defaults import TARGET
 
 TOKENS = 32
 OUR_OPTIONS: dict[str, dict[str, Any]] = {
