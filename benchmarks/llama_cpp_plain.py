@@ -36,10 +36,11 @@ from dspine_trt.bench.workload import random_prompts
 from dspine_trt.defaults import TARGET
 
 TOKENS = 32
-OUR_OPTIONS: dict[str, dict[str, Any]] = {
-    "dspine-trt": {},
-    "dspine-trt, bfloat16": {"dtype": "bfloat16"},
-    "dspine-trt, int8 (not the same weights)": {"quantization": "int8"},
+# Each of our contenders runs if llama.cpp runs with one of the types of weights that are like its own.
+OURS: dict[str, tuple[dict[str, Any], set[str]]] = {
+    "dspine-trt": ({}, {"F16", "BF16"}),
+    "dspine-trt, bfloat16": ({"dtype": "bfloat16"}, {"BF16"}),
+    "dspine-trt, int8 (not the same weights)": ({"quantization": "int8"}, {"Q8_0"}),
 }
 
 Generate = Callable[[Sequence[list[int]], int, bool], list[Answer]]
@@ -88,7 +89,9 @@ def main(
             write_gguf(path, weights, model)
         check_build(program, files[weight_types[0]])
         ours: dict[str, Generate] = {}
-        for name, options in OUR_OPTIONS.items():
+        for name, (options, peers) in OURS.items():
+            if peers.isdisjoint(weight_types):
+                continue
             llm = LLM(model, device="cpu", speculation="off", prefix_cache_tokens=0, **options)
             ours[name] = partial(generate_with_llm, engines.enter_context(llm))
 

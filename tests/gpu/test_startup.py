@@ -25,9 +25,9 @@ from .support import ON_GPU, SMALLEST, assert_answers, fallbacks
 pytestmark = pytest.mark.gpu
 
 ON_THE_GPU = OPERATORS.keys() - {"panel_linear"}
-RECURRENT = {"gdn_chains", "gdn_trees", "replay_path"}
+HYBRID_ONLY = {"gdn_chains", "gdn_trees", "replay_path", "sigmoid_gate"}
 TUNED = {"dense_linear"}
-OF_THE_KIT = ON_THE_GPU - RECURRENT - TUNED
+OF_THE_KIT = ON_THE_GPU - HYBRID_ONLY - TUNED
 
 
 def replace_launch(patch, name, launch):
@@ -90,7 +90,7 @@ def test_a_wrong_kernel_is_replaced_by_name(failures, no_compiler, caplog, name)
     assert f"PyTorch runs {name} in place of its kernel" in warnings_of(caplog)
 
 
-@pytest.mark.parametrize("name", sorted(RECURRENT))
+@pytest.mark.parametrize("name", sorted(HYBRID_ONLY))
 @pytest.mark.parametrize("fault", [give_wrong_output, lose_writes])
 def test_a_wrong_recurrent_kernel_is_replaced_by_name(failures, no_compiler, hybrid, name, fault):
     replace_launch(failures, name, fault)

@@ -28,11 +28,16 @@ from .tile import FP8_FACTOR, Element, make_tile_multiplier
 from .vectors import LANES, broadcast, largest_lane, load, maximum, store, sum_of_lanes
 
 PANEL_WIDTH = 2 * LANES
-_TILE_TOKENS = 12 if HAS_AVX512 else 6  # Each token's sums take two registers, and there are 32 or 16 of them.
-_TILE_BYTES = 4 * _TILE_TOKENS * PANEL_WIDTH
 _BLOCK_BYTES = 384 << 10  # A block of tokens should stay in the second-level cache.
 _SHORT_RUNS_A_THREAD = 2
 _SHORT_RUNS_SHARE = 5  # The short runs have one panel in this many.
+
+
+def _tile_tokens(element: Element) -> int:
+    """Each token's sums take two of the 32 or 16 registers. With one token more, LLVM would spill some of them."""
+    if HAS_AVX512:
+        return 11 if element == "bfloat16" else 12
+    return 5 if element == "fp8" else 6
 
 
 @inline
@@ -92,12 +97,15 @@ def _multiply(element: Element, *operands: int) -> None:
 
 @overload(_multiply, prefer_literal=True, strict=False, jit_options=HELPER_OPTIONS | {"forceinline": True})
 def _choose_multiplier(element: Any, *operands: Any) -> Any:
-    multiply = make_tile_multiplier(element.literal_value, PANEL_WIDTH, _TILE_TOKENS, prefetches=True)
+    name = element.literal_value
+    multiply = make_tile_multiplier(name, PANEL_WIDTH, _tile_tokens(name), prefetches=True)
     return lambda element, *operands: multiply(*operands)
 
 
 def _make_kernel(element: Element, weight_bytes: int) -> Callable[[Any], None]:
     """Each format has a kernel of its own, so that a model compiles only those that it uses."""
+    tile_tokens = _tile_tokens(element)
+    tile_bytes = 4 * tile_tokens * PANEL_WIDTH
     is_int8 = element == "int8"
     inputs_a_step = 2 if element in ("int8", "bfloat16", "bfloat16 dot") else 1
     x_bytes = 2 if element == "bfloat16 dot" else 4
@@ -112,12 +120,12 @@ def _make_kernel(element: Element, weight_bytes: int) -> Callable[[Any], None]:
         group_steps = steps // groups
         num_panels = -(-outputs // PANEL_WIDTH)
         runs = threads * (1 + _SHORT_RUNS_A_THREAD)
-        block_size = max(_BLOCK_BYTES // (input_bytes * inputs * _TILE_TOKENS), 2) * _TILE_TOKENS
+        block_size = max(_BLOCK_BYTES // (input_bytes * inputs * tile_tokens), 2) * tile_tokens
         blocks = -(-num_tokens // block_size)
 
-        sums = allocate(_TILE_BYTES + (4 * block_size * (1 + steps) if is_int8 else 0))
-        token_scales = floats(sums + _TILE_BYTES)
-        rounded = sums + _TILE_BYTES + 4 * block_size
+        sums = allocate(tile_bytes + (4 * block_size * (1 + steps) if is_int8 else 0))
+        token_scales = floats(sums + tile_bytes)
+        rounded = sums + tile_bytes + 4 * block_size
         rounded_block = -1
 
         task = next_task(arguments)
@@ -131,7 +139,7 @@ def _make_kernel(element: Element, weight_bytes: int) -> Callable[[Any], None]:
                     token_scales[token] = _to_int16(tokens + 4 * token * inputs, rounded + 2 * token * inputs, inputs)
                 rounded_block = block
                 tokens = rounded
-            tiles = -(-block_tokens // _TILE_TOKENS)
+            tiles = -(-block_tokens // tile_tokens)
             for panel in range(_first_panel(run, num_panels, threads), _first_panel(run + 1, num_panels, threads)):
                 first_output = panel * PANEL_WIDTH
                 columns = min(PANEL_WIDTH, outputs - first_output)

@@ -106,6 +106,8 @@ def _emit_loop(
             for a_row, total in zip(a_rows, sums):
                 factors = emit_broadcast(builder, builder.load(builder.gep(a_row, [index])), width)
                 builder.store(emit(builder, factors, weights, builder.load(total)), total)
+            # This emits no instruction. It stops LLVM from loading later inputs early, which would spill the sums.
+            builder.fence("acq_rel", "singlethread")
 
     for out_row, total in zip(out_rows, sums):
         result = builder.load(total)
