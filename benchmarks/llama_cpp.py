@@ -38,6 +38,7 @@ from dspine_trt.defaults import TARGET
 from dspine_trt.tools.prompts import Conversation, read_prompts
 
 TOKENS = 128
+TRIAL_PROMPTS = 3  # From each file.
 CPU = torch.device("cpu")
 
 OUR_OPTIONS: dict[str, dict[str, Any]] = {
@@ -67,11 +68,16 @@ class Contender:
 
 
 def fastest_settings(program: str, model: Path, choices: Sequence[str], prompts: Sequence[list[int]]) -> str:
-    times = {}
-    for settings in choices:
-        with llama_server(program, model, settings) as server:
-            times[settings] = ms_per_token([server.generate([prompt], TOKENS, False)[0] for prompt in prompts])
-        print(f"Trial: {times[settings]:.2f} ms a token for {model.stem} with {settings}", flush=True)
+    """The settings take turns, since the machine's speed drifts by more than they differ."""
+    answers: dict[str, list[Answer]] = {settings: [] for settings in choices}
+    with contextlib.ExitStack() as stack:
+        servers = {settings: stack.enter_context(llama_server(program, model, settings)) for settings in choices}
+        for prompt in prompts:
+            for settings, server in servers.items():
+                answers[settings] += server.generate([prompt], TOKENS, False)
+    times = {settings: ms_per_token(answers[settings]) for settings in choices}
+    for settings, time in times.items():
+        print(f"Trial: {time:.2f} ms a token for {model.stem} with {settings}", flush=True)
     return min(times, key=times.__getitem__)
 
 
@@ -156,8 +162,8 @@ def main(program: str, files: Sequence[Path], limit: int, model: str = TARGET) -
             contenders.append(Contender(name, partial(generate_with_llm, llm), bytes_read))
         prompts = {file: [llm.encode_chat(messages) for messages in conversations[file]] for file in files}
 
-        # The trials use each file's first prompt, which is also measured. That can only favour llama.cpp.
-        trial_prompts = [file_prompts[0] for file_prompts in prompts.values()]
+        # The trials use each file's first prompts, which are also measured. That can only favour llama.cpp.
+        trial_prompts = [prompt for file_prompts in prompts.values() for prompt in file_prompts[:TRIAL_PROMPTS]]
         chosen = {weights: choose_settings(program, path, trial_prompts) for weights, path in models.items()}
         for weights, label in WEIGHTS.items():
             for kind, settings in chosen[weights].items():
