@@ -90,9 +90,12 @@ def test_a_wrong_kernel_is_replaced_by_name(failures, no_compiler, caplog, name)
     assert f"PyTorch runs {name} in place of its kernel" in warnings_of(caplog)
 
 
-@pytest.mark.parametrize("name", sorted(HYBRID_ONLY))
-@pytest.mark.parametrize("fault", [give_wrong_output, lose_writes])
-def test_a_wrong_recurrent_kernel_is_replaced_by_name(failures, no_compiler, hybrid, name, fault):
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [(name, give_wrong_output) for name in sorted(HYBRID_ONLY)]
+    + [(name, lose_writes) for name in sorted(HYBRID_ONLY) if OPERATORS[name].mutates],
+)
+def test_a_wrong_kernel_of_a_hybrid_is_replaced_by_name(failures, no_compiler, hybrid, name, fault):
     replace_launch(failures, name, fault)
     with open_kit(hybrid[0], **SMALLEST) as llm:
         assert fallbacks(llm).keys() - {"CUDA graphs"} == {name}
