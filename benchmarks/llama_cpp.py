@@ -21,6 +21,7 @@ from llama_server import (
     ATTENTION_SETTINGS,
     WEIGHTS,
     Answer,
+    Generate,
     check_build,
     generate_with_llm,
     llama_server,
@@ -59,10 +60,10 @@ NGRAM_SETTINGS = (
 
 @dataclass
 class Contender:
-    """One row of the table. `generate` is like that of `LlamaServer`. One forward pass reads `weight_bytes`."""
+    """One row of the table. One forward pass reads `weight_bytes`."""
 
     name: str
-    generate: Callable[[Sequence[list[int]], int, bool], list[Answer]]
+    generate: Generate
     weight_bytes: int
     answers: dict[Path, list[Answer]] = field(default_factory=dict)
 

@@ -11,7 +11,7 @@ import argparse
 import contextlib
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ import torch
 from llama_server import (
     ATTENTION_SETTINGS,
     WEIGHTS,
-    Answer,
+    Generate,
     check_build,
     generate_with_llm,
     llama_server,
@@ -42,8 +42,6 @@ OURS: dict[str, tuple[dict[str, Any], set[str]]] = {
     "dspine-trt, bfloat16": ({"dtype": "bfloat16"}, {"BF16"}),
     "dspine-trt, int8 (not the same weights)": ({"quantization": "int8"}, {"Q8_0"}),
 }
-
-Generate = Callable[[Sequence[list[int]], int, bool], list[Answer]]
 
 
 class Load(NamedTuple):

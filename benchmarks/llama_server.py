@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,6 +43,10 @@ class Answer(NamedTuple):
     tokens: list[int]
     prefill_ms: float
     decode_ms: float
+
+
+Generate = Callable[[Sequence[list[int]], int, bool], list[Answer]]
+"""It takes the prompts, the most tokens of an answer, and whether to ignore end tokens."""
 
 
 def write_gguf(path: Path, weights: str, model: str) -> int:

@@ -1,4 +1,4 @@
-"""Matrix multiplication on a CPU by weights of any size, which are widened to float32 only in registers.
+"""Matrix multiplication on a CPU by weights of 32, 16 or 8 bits, which are widened to float32 only in registers.
 
 A few tokens take as long as reading the weights does, so smaller weights are faster. They are stored in panels: each
 holds a few adjacent outputs for every input, and is read from start to end.
@@ -41,10 +41,10 @@ def to_panels(weight: Tensor, width: int) -> Tensor:
 
     A step takes one input, or two if the weights are int8 or bfloat16, which x86 can multiply in pairs.
     """
-    inputs_a_step = 2 if weight.dtype in (torch.int8, torch.bfloat16) else 1
+    inputs_per_step = 2 if weight.dtype in (torch.int8, torch.bfloat16) else 1
     if padding := -len(weight) % width:
         weight = torch.cat((weight, weight.new_zeros(padding, weight.shape[1])))
-    return weight.unflatten(1, (-1, inputs_a_step)).unflatten(0, (-1, width)).transpose(1, 2).contiguous()
+    return weight.unflatten(1, (-1, inputs_per_step)).unflatten(0, (-1, width)).transpose(1, 2).contiguous()
 
 
 def panel_in_features(panels: Tensor) -> int:

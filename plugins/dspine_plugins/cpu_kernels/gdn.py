@@ -28,7 +28,7 @@ def _projected_width(layout: Layout) -> int:
 
 
 @inline
-def _input(value: Any, is_tree: bool) -> Any:
+def _mask_nan(value: Any, is_tree: bool) -> Any:
     """A tree's NaN is left out of the arithmetic, and is put back in the outputs of the tokens that follow from it."""
     return finite_or_zero(value) if is_tree else value
 
@@ -80,7 +80,7 @@ def _convolve(arguments: Any) -> None:
                 else after_conv_state + 4 * (source - first) * channels
             )
             for channel in range(channels):
-                value = _input(floats(row)[channel], is_tree and in_pass)
+                value = _mask_nan(floats(row)[channel], is_tree and in_pass)
                 floats(sums)[channel] += value * floats(conv)[channel * layout.width + tap]
             source = ints(parents)[source] if is_tree and source > first else source - 1
         _activate(layout, sums)
@@ -118,7 +118,7 @@ def _delta_rule(arguments: Any) -> None:
     node_states = allocate(nodes * block_bytes + 12 * arguments[NUM_TOKENS])  # Each node has a block of rows.
     decays = floats(node_states + nodes * block_bytes)
     betas = floats(node_states + nodes * block_bytes + 4 * arguments[NUM_TOKENS])
-    is_spoilt = ints(node_states + nodes * block_bytes + 8 * arguments[NUM_TOKENS])
+    has_nan_input = ints(node_states + nodes * block_bytes + 8 * arguments[NUM_TOKENS])
 
     task = next_task(arguments)
     while task < arguments[REQUESTS] * (heads + 1):
@@ -134,17 +134,17 @@ def _delta_rule(arguments: Any) -> None:
 
         for token in range(first, end):
             gates = floats(projected + 4 * ((token + 1) * projected_width - 2 * heads + head))
-            log_decay = floats(rates)[head] * _softplus(_input(gates[heads], is_tree) + floats(rates)[heads + head])
+            log_decay = floats(rates)[head] * _softplus(_mask_nan(gates[heads], is_tree) + floats(rates)[heads + head])
             decays[token] = exp_of_negative(log_decay)
-            betas[token] = sigmoid(_input(gates[0], is_tree))
-            is_spoilt[token] = is_tree and ints(not_finite)[token]
+            betas[token] = sigmoid(_mask_nan(gates[0], is_tree))
+            has_nan_input[token] = is_tree and ints(not_finite)[token]
             if is_tree:
                 logged = floats(logs + 4 * (layout.log_step_decays + head))
                 logged[token * layout.log_width] = log_decay
                 if token > first:
                     parent = ints(parents)[token]
                     log_decay += logged[parent * layout.log_width + heads]
-                    is_spoilt[token] |= is_spoilt[parent]
+                    has_nan_input[token] |= has_nan_input[parent]
                 logged[token * layout.log_width + heads] = log_decay
 
         for block in range(head * value_dim, (head + 1) * value_dim, _FEATURES_AT_ONCE):
@@ -171,7 +171,7 @@ def _delta_rule(arguments: Any) -> None:
             gates = floats(projected + 4 * (token * projected_width + layout.channels + head * value_dim))
             for feature in range(value_dim):
                 floats(attended)[feature] *= gates[feature] * sigmoid(gates[feature])
-            if is_spoilt[token]:
+            if has_nan_input[token]:
                 rows.fill(attended, value_dim, np.nan)
     free(node_states)
 

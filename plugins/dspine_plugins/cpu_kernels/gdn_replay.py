@@ -81,10 +81,10 @@ def _replay(arguments: Any) -> None:
     others = take_arguments(arguments, 9 + LAYOUT_FIELDS)
     logs, states, paths, req_indices, emitted, layers, logged_tokens, max_requests, steps = others[:9]
     layout = read_layout(others[9:])
-    tasks_a_layer = layout.value_heads + 1
+    tasks_per_layer = layout.value_heads + 1
     task = next_task(arguments)
-    while task < arguments[NUM_TOKENS] * layers * tasks_a_layer:
-        request_and_layer, head = divmod(task, tasks_a_layer)
+    while task < arguments[NUM_TOKENS] * layers * tasks_per_layer:
+        request_and_layer, head = divmod(task, tasks_per_layer)
         request, layer = divmod(request_and_layer, layers)
         state = states + 4 * (layer * max_requests + ints(req_indices)[request]) * layout.state_width
         for step in range(ints(emitted)[request]):

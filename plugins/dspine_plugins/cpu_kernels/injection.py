@@ -14,7 +14,7 @@ from .intrinsics import floats, inline, sigmoid
 from .norm import normalize
 from .threads import NUM_TOKENS, Kernel, addresses, as_float, float_argument, next_task, take_arguments
 
-_OUTPUTS_A_TASK = 32
+_OUTPUTS_PER_TASK = 32
 
 
 @inline
@@ -50,11 +50,11 @@ def _add(arguments: Any) -> None:
 @Kernel
 def _linear(arguments: Any) -> None:
     x, weight, out, inputs, outputs = take_arguments(arguments, 5)
-    first = next_task(arguments) * _OUTPUTS_A_TASK
+    first = next_task(arguments) * _OUTPUTS_PER_TASK
     while first < outputs:
-        for output in range(first, min(first + _OUTPUTS_A_TASK, outputs)):
+        for output in range(first, min(first + _OUTPUTS_PER_TASK, outputs)):
             rows.dot_each(x, arguments[NUM_TOKENS], inputs, weight + 4 * output * inputs, out + 4 * output, 4 * outputs)
-        first = next_task(arguments) * _OUTPUTS_A_TASK
+        first = next_task(arguments) * _OUTPUTS_PER_TASK
 
 
 @Kernel

@@ -18,7 +18,7 @@ if _TRIPLE.startswith("x86") and not {"+fma", "+f16c"} <= {*_FEATURES.split(",")
 HAS_AVX512 = "+avx512f" in _FEATURES
 HAS_AVX512_BF16 = "+avx512bf16" in _FEATURES
 STREAMING_LOCALITY = 0 if _CPU_NAME.startswith("znver") else 2
-"""How weights are prefetched. AMD's cores read as fast without the last-level cache, which then keeps all else."""
+"""LLVM's locality hint for weights. On AMD they bypass the last-level cache, so they evict no other data."""
 
 # Only kernels call these helpers, so they need no wrappers for Python, which take longer to compile than they do.
 HELPER_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}

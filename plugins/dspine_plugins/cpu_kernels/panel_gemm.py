@@ -29,7 +29,7 @@ from .vectors import LANES, broadcast, largest_lane, load, maximum, store, sum_o
 
 PANEL_WIDTH = 2 * LANES
 _BLOCK_BYTES = 384 << 10  # A block of tokens should stay in the second-level cache.
-_SHORT_RUNS_A_THREAD = 2
+_SHORT_RUNS_PER_THREAD = 2
 _SHORT_RUNS_SHARE = 5  # The short runs have one panel in this many.
 
 
@@ -50,7 +50,7 @@ def _first_panel(run: int, num_panels: int, threads: int) -> int:
     if run <= threads:
         return run * long_run
     in_short_runs = num_panels - threads * long_run
-    return threads * long_run + -(-in_short_runs * (run - threads) // (threads * _SHORT_RUNS_A_THREAD))
+    return threads * long_run + -(-in_short_runs * (run - threads) // (threads * _SHORT_RUNS_PER_THREAD))
 
 
 @inline
@@ -107,19 +107,19 @@ def _make_kernel(element: Element, weight_bytes: int) -> Callable[[Any], None]:
     tile_tokens = _tile_tokens(element)
     tile_bytes = 4 * tile_tokens * PANEL_WIDTH
     is_int8 = element == "int8"
-    inputs_a_step = 2 if element in ("int8", "bfloat16", "bfloat16 dot") else 1
+    inputs_per_step = 2 if element in ("int8", "bfloat16", "bfloat16 dot") else 1
     x_bytes = 2 if element == "bfloat16 dot" else 4
     input_bytes = 2 if is_int8 else x_bytes  # The size of an input when it is multiplied.
-    step_bytes = inputs_a_step * PANEL_WIDTH * weight_bytes
+    step_bytes = inputs_per_step * PANEL_WIDTH * weight_bytes
     format_factor = np.float32(FP8_FACTOR if element == "fp8" else 1)
 
     def gemm(arguments: Any) -> None:
         x, panels, scales, out, inputs, outputs, groups, threads = take_arguments(arguments, 8)
         num_tokens = arguments[NUM_TOKENS]
-        steps = inputs // inputs_a_step
+        steps = inputs // inputs_per_step
         group_steps = steps // groups
         num_panels = -(-outputs // PANEL_WIDTH)
-        runs = threads * (1 + _SHORT_RUNS_A_THREAD)
+        runs = threads * (1 + _SHORT_RUNS_PER_THREAD)
         block_size = max(_BLOCK_BYTES // (input_bytes * inputs * tile_tokens), 2) * tile_tokens
         blocks = -(-num_tokens // block_size)
 
@@ -148,7 +148,7 @@ def _make_kernel(element: Element, weight_bytes: int) -> Callable[[Any], None]:
                     start = block_tokens * tile // tiles
                     count = block_tokens * (tile + 1) // tiles - start
                     for group in range(groups):
-                        a = tokens + input_bytes * (start * inputs + group * group_steps * inputs_a_step)
+                        a = tokens + input_bytes * (start * inputs + group * group_steps * inputs_per_step)
                         weights = panels + (panel * steps + group * group_steps) * step_bytes
                         _multiply(
                             element,

@@ -17,7 +17,7 @@ from .sampling_metadata import MIN_P, TEMPERATURE, TOP_K, TOP_P, settings_of
 from .threads import NUM_TOKENS, Kernel, addresses, next_task, take_arguments
 
 _CHUNK = 128  # Most chunks cannot hold the winner, and one vectorised test skips them.
-_SAFETY = np.float32(0.01)  # That test allows this much rounding error in a score.
+_SCORE_TOLERANCE = np.float32(0.01)  # That test allows this much rounding error in a score.
 _WEIGHT_UNIT = np.float32(2**30)  # Weights are added as integers, so that their order does not matter.
 _INFINITY = np.float32(np.inf)
 
@@ -49,7 +49,7 @@ def _best_noisy(logits: Any, vocabulary: int, top: int, floor: Any, temperature:
     best_score = logits[top] / temperature + gumbel(key, top)
     for start in range(0, vocabulary, _CHUNK):
         end = min(start + _CHUNK, vocabulary)
-        threshold = best_score - _SAFETY * (np.float32(1) + abs(best_score) / np.float32(1000))
+        threshold = best_score - _SCORE_TOLERANCE * (np.float32(1) + abs(best_score) / np.float32(1000))
         may_win = False
         for token in range(start, end):
             margin = min(logits[token] / temperature - threshold, np.float32(0))

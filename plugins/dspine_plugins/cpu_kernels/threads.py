@@ -24,7 +24,7 @@ from torch import Tensor
 from .intrinsics import fetch_and_increment, inline
 
 COUNTER, NUM_TOKENS, REQUESTS, OTHERS = range(4)
-"""The places in the array of arguments. A kernel that has no tokens counts its tasks' rows in `NUM_TOKENS`."""
+"""The places in the array of arguments. Kernels over requests or draft positions count those in `NUM_TOKENS`."""
 
 _LEAST_PARALLEL_WORK = 1 << 15  # Waking other threads costs about as much as this many multiplications.
 

@@ -25,7 +25,7 @@ _ONEDNN_BATCH_HINT = 16  # oneDNN lays a weight out for this many tokens, which 
 class WeightMatrix:
     """A weight matrix [outputs, inputs] in some format. It refers to its tensors, and has no other state.
 
-    A format subclasses this, and implements `gemm` and `to_dense`.
+    A format subclasses this, and implements `gemm`, `to_dense` and `to_panels`.
     """
 
     quantization: ClassVar[Quantization | None] = None

@@ -46,7 +46,7 @@ class ResolvedArgs:
 
     @property
     def gemm_dtype(self) -> torch.dtype:
-        """The dtype in which the target's weights are multiplied. Our CPU kernel, which is invariant, uses float32."""
+        """The dtype that the target's weights are packed for. Float32 selects our batch-invariant CPU kernel."""
         return torch.float32 if self.batch_invariant else self.dtype
 
 
