@@ -77,7 +77,9 @@ def rejection_sampling_length(conversations: list[Conversation]) -> float:
             req_indices = torch.tensor([running.req_index for running in decoding], dtype=torch.int32)
             batch = engine.executor.state.gather(req_indices)
             engine.executor.drafter.catch_up()
-            candidates, transitions, *_ = engine.executor.drafter.block.draft(batch)
+            candidates, transitions, *_ = engine.executor.drafter.block.draft(
+                batch.anchors, batch.context_lens, batch.page_table
+            )
             for index, running in enumerate(decoding):
                 drafts[running.request].append((candidates[index], transitions[index]))
         engine.step()

@@ -10,13 +10,16 @@ from pathlib import Path
 
 import torch
 
+from dspine_plugins.accept import MAX_NODES
 from dspine_runtime.checkpoints.bundle import DRAFT, GRAPHS, TARGET, Bundle, File, Manifest, Model, plan_name
 from dspine_runtime.checkpoints.drafters.registry import choose_precision
 from dspine_runtime.checkpoints.files import ModelFiles, Source
 from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_runtime.config.drafters.block import BlockConfig
 from dspine_runtime.core.limits import check_limits, default_limits
+from dspine_runtime.core.round_shapes import RoundShapes
 from dspine_runtime.loader.resolve import check_quantization
+from dspine_runtime.startup.kv_sizing import gpu_batch_size
 from dspine_runtime.text.tokenizer import Tokenizer
 from dspine_runtime.utils.device import architecture, choose_device, choose_dtype, make_current
 from dspine_runtime.utils.versions import installed_versions
@@ -62,8 +65,12 @@ def build(
             raise ValueError(f"draft is needed for the target {target}")
         positions = models.target.config.max_positions
         source = models.bundle
-        sizes = (source.manifest.limits if source else default_limits(positions)) | check_limits(positions, **limits)
         engine_dtype = choose_dtype(dtype, torch.device("cuda"))
+        defaults = source.manifest.limits if source else default_limits(positions)
+        if device.type == "cuda" and not (source or arch):  # The bundle is taken to be for this card.
+            shapes = RoundShapes(MAX_NODES, adaptive=True)
+            defaults["max_batch_size"] = gpu_batch_size(models.target, engine_dtype, bool(quantization), shapes, device)
+        sizes = defaults | check_limits(positions, **limits)
         precision = choose_precision(draft_precision, models.draft.config, exact=engine_dtype == torch.float32)
         config = models.draft.config.at(precision)
         if quantization is not None:

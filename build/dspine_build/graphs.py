@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from dspine_plugins.accept import MAX_NODES
 from dspine_runtime.backends.parity import PARITY_CACHE_TOKENS
-from dspine_runtime.config.drafters.block import BlockConfig
+from dspine_runtime.config.drafters.block import SHORTEST_BLOCK, BlockConfig
 from dspine_runtime.core.limits import PAGE_SIZE, full_cache_tokens
+from dspine_runtime.layers.linear import fuse_quantized
 from dspine_runtime.layers.weight_loader import Reader
 from dspine_runtime.models.drafters.block import ContextGraph
 from dspine_runtime.models.drafters.registry import make_block_graph
@@ -19,11 +20,12 @@ _MAX_ELEMENTS = 2**31 - 1  # One TensorRT tensor can have at most this many elem
 
 
 class Axis(NamedTuple):
-    """A dynamic size, from 1 to `maximum`. TensorRT tunes its kernels for `optimum`."""
+    """A dynamic size, from `minimum` to `maximum`. TensorRT tunes its kernels for `optimum`."""
 
     name: str
     optimum: int
     maximum: int
+    minimum: int = 1
 
 
 class Input(NamedTuple):
@@ -37,7 +39,7 @@ class Input(NamedTuple):
     @property
     def profile(self) -> tuple[tuple[int, ...], ...]:
         """The minimum, optimum and maximum shapes, for a TensorRT optimisation profile."""
-        minimum = self.shape(lambda _: 1)
+        minimum = self.shape(lambda axis: axis.minimum)
         optimum = self.shape(lambda axis: min(axis.optimum, axis.maximum))
         maximum = self.shape(lambda axis: axis.maximum)
         return minimum, optimum, maximum
@@ -56,9 +58,12 @@ class Graph(NamedTuple):
         device = next(self.module.parameters()).device
         shapes = torch.export.ShapesCollection()
         axes = {axis for spec in self.inputs for axis in spec.axes if isinstance(axis, Axis)}
-        symbols = {axis: torch.export.Dim(axis.name, min=1, max=max(axis.maximum, 3)) for axis in axes}
-        # The examples have size 2 on each dynamic axis, because tracing treats a size of 1 as a constant.
-        examples = tuple(torch.empty(spec.shape(lambda _: 2), dtype=spec.dtype, device=device) for spec in self.inputs)
+        symbols = {axis: torch.export.Dim(axis.name, min=axis.minimum, max=max(axis.maximum, 3)) for axis in axes}
+        # No example has size 1 on a dynamic axis, because tracing treats that size as a constant.
+        example_shapes = [spec.shape(lambda axis: axis.minimum + 1) for spec in self.inputs]
+        examples = tuple(
+            torch.empty(shape, dtype=spec.dtype, device=device) for spec, shape in zip(self.inputs, example_shapes)
+        )
         for spec, example in zip(self.inputs, examples):
             shapes[example] = {index: symbols[axis] for index, axis in enumerate(spec.axes) if isinstance(axis, Axis)}
         return examples, shapes.dynamic_shapes(self.module, examples)
@@ -82,8 +87,12 @@ def context_graph(config: BlockConfig, read: Reader, limits: dict[str, int]) -> 
 
 def block_graph(config: BlockConfig, read: Reader, limits: dict[str, int]) -> Graph:
     module = make_block_graph(config, read).eval()
+    fuse_quantized(module)
     decoder = config.decoder
     requests = Axis("requests", 1, limits["max_batch_size"])
+    block: int | Axis = config.block
+    if config.has_short_blocks and config.block > SHORTEST_BLOCK:
+        block = Axis("block", config.block, config.block, SHORTEST_BLOCK)
     width = math.ceil(limits["max_seq_len"] / PAGE_SIZE)
     pages = Axis("pages", width + 1, max_cache_tokens(config, limits) // PAGE_SIZE + 1)
     dtype = module.layers.first_norm.dtype
@@ -96,8 +105,8 @@ def block_graph(config: BlockConfig, read: Reader, limits: dict[str, int]) -> Gr
     else:
         search_head = [Input("search_head", dtype, (vocabulary, decoder.hidden))]
     inputs = [
-        Input("embeddings", dtype, (requests, config.block, decoder.hidden)),
-        Input("rotation", torch.float32, (requests, config.block, 2, decoder.head_dim)),
+        Input("embeddings", dtype, (requests, block, decoder.hidden)),
+        Input("rotation", torch.float32, (requests, block, 2, decoder.head_dim)),
         Input("anchors", torch.int32, (requests,)),
         Input("context_lens", torch.int32, (requests,)),
         Input("page_table", torch.int32, (requests, Axis("table_width", width, width))),

@@ -2,6 +2,7 @@
 
 import platform
 from argparse import Namespace
+from typing import Any
 
 import torch
 from rich import filesize
@@ -19,7 +20,7 @@ from dspine_runtime.utils.measurements import ignoring_earlier_results
 from dspine_runtime.utils.versions import LIBRARIES, driver_version, installed_versions
 from dspine_trt.bench.synthetic import random_pair
 from dspine_trt.defaults import with_defaults
-from dspine_trt.tools.published_shapes import SMALL_PAIR
+from dspine_trt.tools.published_shapes import SMALL_PAIRS
 
 from .display import print_rows
 
@@ -40,23 +41,22 @@ def run(arguments: Namespace) -> None:
     models = Checkpoints.open(*with_defaults(arguments.model, arguments.draft)) if named else None
     print("Will run")
     print_rows(_plan(models, device))
-    if device.type == "cuda":
-        _check_gpu(models, device)
-
-
-def _check_gpu(models: Checkpoints | None, device: torch.device) -> None:
-    """Start an engine as `LLM` does, but run every start-up check again instead of using cached results."""
-    if models:
+    if device.type == "cuda" and models:
         print(f"Checks on {device}", flush=True)
-        options = resolve_config(models, device=device)
-    else:
-        print(f"Checks on {device}, with a small random model; name yours with --model", flush=True)
-        models = random_pair("a small random model", SMALL_PAIR)
-        options = resolve_config(models, device=device, speculation="tree", max_batch_size=2, max_num_tokens=64)
+        _check_gpu(models, device)
+    elif device.type == "cuda":
+        for name, configs in SMALL_PAIRS.items():
+            print(f"Checks on {device}, with {name}; name yours with --model", flush=True)
+            _check_gpu(random_pair(name, configs), device, speculation="tree", max_batch_size=2, max_num_tokens=64)
+
+
+def _check_gpu(models: Checkpoints, device: torch.device, **options: Any) -> None:
+    """Start an engine as `LLM` does, but run every start-up check again instead of using cached results."""
+    args = resolve_config(models, device=device, **options)
     with ignoring_earlier_results():
         startup = Startup(device)
         try:
-            load_engine(models, options, startup=startup)
+            load_engine(models, args, startup=startup)
         finally:  # If the load is refused, a bug report needs what passed before that.
             if startup.checks:
                 print_rows({check.name: f"{check.outcome:<8}  {check.detail}" for check in startup.checks})

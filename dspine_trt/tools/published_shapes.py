@@ -76,8 +76,13 @@ SHAPES: dict[str, tuple[Config, Config]] = {
 _SMALL: Config = {"vocab_size": 1024, "hidden_size": 256, "intermediate_size": 512, "max_position_embeddings": 512}
 _FEW_HEADS: Config = {"num_attention_heads": 4, "num_key_value_heads": 2}
 _FEW_LAYERS: Config = {"num_hidden_layers": 4, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
-SMALL_PAIR = (
-    _QWEN3_8_27B | _HYBRID_LAYERS | _SMALL | _FEW_HEADS | _FEW_LAYERS,
-    _QWEN3_8B_LAYER | _SMALL | _FEW_HEADS | _dspine(4, [0, 2], 1023),
-)
-"""A hybrid and its drafter that load in a moment, and use every kind of layer."""
+_SMALL_LAYER: Config = _QWEN3_8B_LAYER | _SMALL | _FEW_HEADS
+_SMALL_DRAFTER: Config = _SMALL_LAYER | _dspine(4, [0, 2], 1023)
+SMALL_PAIRS = {
+    "a small random model": (
+        _SMALL_LAYER | {"architectures": ["Qwen3ForCausalLM"], "num_hidden_layers": 4},
+        _SMALL_DRAFTER,
+    ),
+    "a small random hybrid": (_QWEN3_8_27B | _HYBRID_LAYERS | _SMALL | _FEW_HEADS | _FEW_LAYERS, _SMALL_DRAFTER),
+}
+"""Pairs that load in a moment, and between them use every kind of layer."""

@@ -134,7 +134,7 @@ class Student:
         is_anchor = torch.arange(tokens.shape[1] - 1, device=tokens.device) == 0
         forced = forced_blocks[:, None] | is_anchor
         injection = _TeacherForcedInjection(true_terms, forced, codes[:, 1:], teacher_layers(self.config))
-        hidden, before, gate = graph.run_layers(block, partial(graph.inject, injection, true_terms[:, 0]))
+        hidden, before, gate = graph.run_layers(block, partial(graph.inject, injection))
         write, norm = injection.last_weights
         residual = inject(before, gate, true_terms, graph.bias, write)
         refined = rms_norm(residual[:, 1:], norm, eps=self.config.decoder.eps)
@@ -168,7 +168,7 @@ class _TeacherForcedInjection:
         self.cosine_distances: list[Tensor] = []
 
     def __call__(
-        self, x: Tensor, residual: Tensor, anchor: Tensor, *weights: Tensor, eps: float, norm_eps: float
+        self, x: Tensor, residual: Tensor, *weights: Tensor, eps: float, norm_eps: float
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         read, mix, bias, write, norm = weights
         self.last_weights = write, norm
@@ -178,8 +178,9 @@ class _TeacherForcedInjection:
         if layer < self._forced_layers:
             terms = self._true_terms.where(self._forced[..., None], terms[:, :-1])
         else:
-            terms = torch.cat((anchor[:, None], terms[:, 1:-1]), 1)
+            terms = torch.cat((self._true_terms[:, :1], terms[:, 1:-1]), 1)
         residual = inject(before, gate, terms, bias, write)
         code = F.normalize(F.linear(residual, read)[:, 1:].float(), dim=-1)
         self.cosine_distances.append(1 - (code * self._true_codes).sum(-1))
+        residual = residual.flatten(0, 1)
         return rms_norm(residual, norm, eps=norm_eps), residual, before, gate

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dspine_runtime.batch.request_states import Batch
 from dspine_runtime.config.drafters.block import BlockConfig
 from dspine_runtime.core.limits import PAGE_SIZE, Limits
 from dspine_runtime.layers.linear import pack_weights
@@ -103,13 +102,8 @@ def _replay_rounds(drafter: BlockPass, examples: list[Example], pages_per_exampl
         context_lens = list(unfinished.values())
         anchor_tokens = [examples[index].tokens[anchor] for index, anchor in unfinished.items()]
         page_tables = np.array(indices)[:, None] * pages_per_example + np.arange(pages_per_example)
-        batch = Batch(
-            upload(indices, device),
-            upload(context_lens, device),
-            upload(anchor_tokens, device),
-            upload(page_tables, device),
-        )
-        candidates, transitions, *_ = drafter.draft(batch)
+        inputs = upload(anchor_tokens, device), upload(context_lens, device), upload(page_tables, device)
+        candidates, transitions, *_ = drafter.draft(*inputs)
         best_children = transitions.argmax(-1)
         counts = []
         for index, candidate_ids, best_child in zip(indices, candidates.tolist(), best_children.tolist()):

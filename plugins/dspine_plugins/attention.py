@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from .accept import MAX_NODES
 from .attention_reference import reference_attention
 from .operator import Shape, is_traced, operator
 
@@ -35,6 +36,8 @@ class AttentionMetadata:
 
     It is None if the pass only reads the KV cache.
     """
+    nodes: int = MAX_NODES
+    """Outside prefill, this is the most tokens that a request has in this pass."""
 
 
 def paged_attention(qkv: Tensor, kv_cache: Tensor, metadata: AttentionMetadata, window: int) -> Tensor:
@@ -55,15 +58,16 @@ def paged_attention(qkv: Tensor, kv_cache: Tensor, metadata: AttentionMetadata, 
         metadata.dfs_ranges,
         window=window,
         prefill=metadata.prefill,
+        nodes=metadata.nodes,
     )
 
 
-def _shapes(qkv: Shape, kv_cache: Shape, *_: Shape, **__: object) -> list[Shape]:
+def attention_shape(qkv: Shape, kv_cache: Shape, *_: Shape, **__: object) -> list[Shape]:
     num_q_heads = qkv[1] - 2 * kv_cache[3]
     return [(qkv[0], num_q_heads, qkv[2])]
 
 
-@operator(shapes=_shapes, plugin="TreeAttention")
+@operator(shapes=attention_shape)
 def tree_attention(
     qkv: Tensor,
     kv_cache: Tensor,
@@ -75,11 +79,12 @@ def tree_attention(
     *,
     window: int,
     prefill: bool,
+    nodes: int,
 ) -> Tensor:
     """Each token attends to its request's cached context, to itself and to its ancestors in this pass.
 
     `qkv` is [tokens, heads, dim], as in `norm_rope`. `kv_cache` is [pages, page size, 2, kv heads, dim] and is only
-    read. `AttentionMetadata` describes the other tensors. A token sees the last `window` positions, including its own,
+    read. `AttentionMetadata` describes the other inputs. A token sees the last `window` positions, including its own,
     and 0 means no limit. Padding gives zeros. Outside prefill, a token's NaN reaches only the tokens that attend to it.
     """
     metadata = AttentionMetadata(page_table, context_lens, query_ranges, positions, dfs_ranges, prefill)

@@ -1,72 +1,101 @@
-"""GEMMs for small batches, whose time goes on reading the weights. The weights are dense, int8 or FP8."""
+"""GEMMs with dense, int8 or FP8 weights. The files `gemm_*.py` fuse them with the operators that follow.
 
-from typing import Literal
+All of them take these inputs and attributes:
+
+x        [..., inputs] is never quantised.
+weight   [outputs, inputs] is dense. With `scales` it is [outputs, inputs / 4], and holds one-byte weights as int32,
+         which TensorRT passes on without interpreting them. `fp8` says whether they are FP8 or int8.
+scales   [outputs, groups] (float32) has one factor for each output feature, or one for each 128 of its inputs.
+squares  [..., groups] (float32) is given if `x` and it come from `norm.deferred_norm`, whose epsilon is `eps`.
+bias     [outputs]
+tiling   is an index into `TILINGS`. Only the kernels use it.
+"""
+
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .operator import Shape, operator
+from .quantization import dequantize
 
-Quantization = Literal["int8", "fp8"]
-QUANTIZED_DTYPES: dict[Quantization, torch.dtype] = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 
-TILINGS = ((64, 1), (64, 4), (32, 1), (128, 8))
-"""The attribute `tiling` is an index into these pairs of output features per program and split-K factor."""
-FEW_ROWS = 128
-"""If the input matrix has more rows than this, the GEMM is bound by arithmetic, and `tiling` is ignored."""
+class Tiling(NamedTuple):
+    """A layout of the GEMM kernel. A field of 0 lets the kernel choose from the sizes of the matrices."""
+
+    block_n: int = 0  # The output features of one program.
+    shared_kib: int = 0  # The shared memory that a program's pipeline may take.
+    splits: int = 0  # The split-K factor. The kernel's own choice depends only on the weight's shape.
+    cublas: bool = False  # PyTorch multiplies, and our kernel runs only the epilogue.
+
+    @property
+    def is_batch_invariant(self) -> bool:
+        """Whether it sums in the default tiling's order."""
+        return not (self.splits or self.cublas)
+
+
+TILINGS = (
+    Tiling(),
+    Tiling(64, 96),
+    Tiling(128, 96),
+    Tiling(128, 192),
+    Tiling(256, 192),
+    Tiling(64, 96, splits=1),
+    Tiling(128, 96, splits=8),
+    Tiling(cublas=True),
+)
+DEFAULT_TILING = 0
+TOKEN_COUNTS = (16, 32, 64, 128, 256)
+"""The kernel is specialised for batches of up to each of these sizes, and once more for all larger ones."""
 FLOATS_AT_ONCE = 1 << 24
-"""The reference of `scaled_linear` works in chunks, so that no float32 temporary has more elements than this."""
-_QUANTIZE_CHUNK = 8192
-"""`quantize` converts this many output features at a time, which bounds its float32 temporary."""
+"""The reference dequantises in chunks, so that no float32 temporary has more elements than this."""
 
 
-def default_tiling(outputs: int) -> int:
-    """A GEMM with few output features needs split-K to give each multiprocessor of a large GPU a program."""
-    return 0 if outputs >= 8192 else 1
-
-
-def _shapes(x: Shape, weight: Shape, *_: Shape, **__: object) -> list[Shape]:
+def product_shape(x: Shape, weight: Shape, *_: Shape, **__: object) -> list[Shape]:
     return [(*x[:-1], weight[0])]
 
 
-@operator(shapes=_shapes)
-def dense_linear(x: Tensor, weight: Tensor, *, tiling: int) -> Tensor:
-    """Return x @ weight^T. Only the kernel uses `tiling`."""
-    return F.linear(x, weight)
+@operator(shapes=product_shape, plugin="Linear")
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    scales: Tensor | None = None,
+    squares: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float,
+    fp8: bool,
+    tiling: int,
+) -> Tensor:
+    """Return x @ weight^T + bias, after finishing any deferred norm of `x`."""
+    out = F.linear(x, weight) if scales is None else _multiply_quantized(x, weight, scales, fp8)
+    if squares is not None:
+        out *= (squares.sum(-1, keepdim=True) / x.shape[-1] + eps).rsqrt()
+    return out if bias is None else out.add_(bias)
 
 
-@operator(shapes=_shapes, plugin="ScaledLinear")
-def scaled_linear(x: Tensor, packed_weight: Tensor, scales: Tensor, *, fp8: bool, tiling: int) -> Tensor:
-    """Multiply `x` by one-byte weights, which are dequantised as they are read. `x` is not quantised.
+@operator(shapes=product_shape, dtypes=(torch.float32,))
+def linear_logits(
+    x: Tensor,
+    weight: Tensor,
+    scales: Tensor | None = None,
+    squares: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float,
+    fp8: bool,
+    tiling: int,
+) -> Tensor:
+    """Return `linear` in float32. The kernel does not round its sums to the dtype of `x` first."""
+    return linear.reference(x, weight, scales, squares, bias, eps=eps, fp8=fp8, tiling=tiling).float()
 
-    `packed_weight` [outputs, inputs / 4] holds the bytes as int32, which TensorRT passes on without interpreting them.
-    `scales` [outputs, groups] (float32) has one factor for each output feature, or one for each 128 of its inputs.
-    """
-    kind: Quantization = "fp8" if fp8 else "int8"
+
+def _multiply_quantized(x: Tensor, weight: Tensor, scales: Tensor, fp8: bool) -> Tensor:
     x_float = x.float()
-    out = x.new_empty(*x.shape[:-1], len(packed_weight))
+    out = x.new_empty(*x.shape[:-1], len(weight))
     chunk_size = max(FLOATS_AT_ONCE // max(x.shape[-1], x.shape[:-1].numel()), 1)
-    for start in range(0, len(packed_weight), chunk_size):
+    for start in range(0, len(weight), chunk_size):
         chunk = slice(start, start + chunk_size)
-        out[..., chunk] = F.linear(x_float, dequantize(packed_weight[chunk], scales[chunk], kind))
+        out[..., chunk] = F.linear(x_float, dequantize(weight[chunk], scales[chunk], "fp8" if fp8 else "int8"))
     return out
-
-
-def quantize(weight: Tensor, kind: Quantization) -> tuple[Tensor, Tensor]:
-    """Return the `packed_weight` and `scales` of `scaled_linear`, with one scale for each output feature."""
-    largest = 127 if kind == "int8" else torch.finfo(QUANTIZED_DTYPES[kind]).max
-    scales = weight.abs().amax(1, keepdim=True).float().clamp(min=1e-30) / largest
-    quantized = torch.empty_like(weight, dtype=QUANTIZED_DTYPES[kind])
-    for start in range(0, len(weight), _QUANTIZE_CHUNK):
-        chunk = slice(start, start + _QUANTIZE_CHUNK)
-        scaled = weight[chunk] / scales[chunk]
-        quantized[chunk].copy_(scaled.round_() if kind == "int8" else scaled)
-        del scaled  # Otherwise two chunks would be in memory at once.
-    return quantized.view(torch.int32), scales
-
-
-def dequantize(packed_weight: Tensor, scales: Tensor, kind: Quantization) -> Tensor:
-    """Return the float32 weight matrix."""
-    weight = packed_weight.view(QUANTIZED_DTYPES[kind]).float()
-    return weight.view(len(weight), scales.shape[1], -1).mul_(scales[..., None]).view_as(weight)

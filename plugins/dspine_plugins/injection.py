@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .norm import rms_norm
+from .norm import deferred_norm, squares_shape
 from .operator import Shape, operator
 
 TINY = torch.finfo(torch.float32).tiny
@@ -43,16 +43,17 @@ def inject(residual: Tensor, gate: Tensor, parent_terms: Tensor, bias: Tensor, w
 
 
 def _shapes(
-    x: Shape, residual: Shape, anchor: Shape, read: Shape, mix: Shape, bias: Shape, *_: Shape, **__: object
+    x: Shape, residual: Shape, anchors: Shape, table: Shape, read: Shape, mix: Shape, bias: Shape, *_: Shape, eps: float
 ) -> list[Shape]:
-    return [x, x, x, (x[0], x[1], bias[0])]
+    return [x, squares_shape(x), x, x, (x[0], x[1], bias[0])]
 
 
-@operator(shapes=_shapes, dtypes=(None,) * 4, plugin="GatedInjection")
+@operator(shapes=_shapes, dtypes=(None, torch.float32, None, None, None), plugin="GatedInjection")
 def gated_injection(
     x: Tensor,
     residual: Tensor,
-    anchor: Tensor,
+    anchors: Tensor,
+    parent_table: Tensor,
     read: Tensor,
     mix: Tensor,
     bias: Tensor,
@@ -60,21 +61,21 @@ def gated_injection(
     norm: Tensor,
     *,
     eps: float,
-    norm_eps: float,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Finish a layer: add the MLP's output `x` to the residual, inject the messages, and apply the next norm.
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Finish a layer: add the MLP's output `x` to the residual, inject the messages, and begin the next norm.
 
-    x, residual  [requests, block, hidden]
-    anchor       [requests, 2 * rank] is the anchor token's entry in the parent table. Position 0 offers this.
-    read         [code, hidden] projects the residual to the code.
-    mix          [3 * rank, code] projects the code to the child's gate term, the parent's gate term and the value.
-    write        [hidden, rank] projects a message back to the residual.
+    x, residual   [requests, block, hidden]
+    anchors       [requests] holds the token at position 0.
+    parent_table  [vocabulary, 2 * rank] holds each token's gate term and value. Position 0 offers its token's.
+    read          [code, hidden] projects the residual to the code.
+    mix           [3 * rank, code] projects the code to the child's gate term, the parent's gate term and the value.
+    write         [hidden, rank] projects a message back to the residual.
 
-    Return the normalised residual and the residual. For the Transition Cache, also return the residual before the
-    injection, and each position's gate term as a child.
+    Return the residual's `deferred_norm`, and the residual. For the Transition Cache, also return the residual before
+    the injection, and each position's gate term as a child.
     """
     before = x + residual
     gate, parent_terms = project_messages(before, read, mix, eps)
-    parent_terms = torch.cat((anchor[:, None], parent_terms[:, 1:-1]), 1)
+    parent_terms = torch.cat((F.embedding(anchors[:, None], parent_table), parent_terms[:, 1:-1]), 1)
     after = inject(before, gate, parent_terms, bias, write)
-    return rms_norm.reference(after, norm, eps=norm_eps), after, before, gate.contiguous()
+    return *deferred_norm(after, norm), after, before, gate.contiguous()

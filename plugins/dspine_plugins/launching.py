@@ -3,10 +3,23 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 _compiled: ContextVar[list[Any] | None] = ContextVar("compiled", default=None)
+
+
+def architecture() -> int:
+    """Return the current GPU's compute capability, such as 90 for Hopper."""
+    import triton
+
+    driver = triton.runtime.driver.active
+    return _architecture(driver, driver.get_current_device())
+
+
+@cache
+def _architecture(driver: Any, device_index: int) -> int:
+    return driver.get_current_target().arch
 
 
 @contextlib.contextmanager
@@ -21,7 +34,10 @@ def compile_only() -> Iterator[list[Any]]:
 
 
 class Launchable:
-    """Decorates a `triton.jit` function that the host launches, so that `compile_only` applies to it."""
+    """Decorates a `triton.jit` function that the host launches, so that `compile_only` applies to it.
+
+    The function's last parameter is `PDL`, which it passes to `wait_for_inputs` before it reads or writes any memory.
+    """
 
     def __init__(self, function: Any) -> None:
         self.function = function
@@ -31,6 +47,9 @@ class Launchable:
 
     def _launch(self, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         kernels = _compiled.get()
+        pdl = architecture() >= 90
+        # The compiler would fuse multiply-adds differently in each specialisation, and so break batch invariance.
+        options |= {"PDL": pdl, "launch_pdl": pdl, "enable_fp_fusion": False}
         kernel = self.function.run(*arguments, grid=grid, warmup=kernels is not None, **options)
         if kernels is not None:
             kernels.append(kernel)

@@ -27,11 +27,12 @@ class NgramMatch(NamedTuple):
     candidate_indices: Tensor  # This is the token's index among the k candidates of its depth, or k if it is absent.
     cases: Tensor  # This is a flat index into a table of shape `CASES`.
     draft_probs: Tensor  # This is the drafter's probability for the token given the one before, or 0 if it has none.
+    copy_probs: Tensor  # This is the probability that the target goes on copying, in the token's case.
 
 
 @operator(
-    shapes=lambda edges, *_, draft_len: [(edges[0], draft_len)] * 4,
-    dtypes=(torch.int32, torch.int32, torch.int32, None),
+    shapes=lambda edges, *_, draft_len: [(edges[0], draft_len)] * 5,
+    dtypes=(torch.int32, torch.int32, torch.int32, None, None),
 )
 def find_ngram_match(
     edges: Tensor,
@@ -40,13 +41,15 @@ def find_ngram_match(
     req_indices: Tensor,
     history: Tensor,
     sampling_metadata: Tensor,
+    case_probs: Tensor,
     *,
     draft_len: int,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Find the latest earlier occurrence of each request's longest suffix, and return the fields of `NgramMatch`.
 
     `history` [max requests, tokens] holds each request's token ids, with the anchor at index `context_lens`. A draft
-    that runs into the end of the text goes on by repeating itself. `edges` comes from `score_edges`.
+    that runs into the end of the text goes on by repeating itself. `edges` comes from `score_edges`. `case_probs`
+    has the shape `CASES`, and holds the copy probability of each case.
     """
     _, depth, k = candidates.shape
     temperatures = sampling_metadata[req_indices, 0].tolist()
@@ -75,6 +78,7 @@ def find_ngram_match(
         req_indices.new_tensor(candidate_indices),
         req_indices.new_tensor(cases),
         edges.new_tensor(draft_probs),
+        case_probs.take(req_indices.new_tensor(cases, dtype=torch.int64)),
     )
 
 

@@ -26,7 +26,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 
 NAMESPACE = "dspine"
-PLUGIN_VERSION = "1"
+PLUGIN_VERSION = "2"
 """TensorRT engines store this version. Raise it whenever a plugin's inputs, outputs or attributes change."""
 
 P = ParamSpec("P")
@@ -146,6 +146,8 @@ class Operator(Generic[P, R]):
 
         The reference is traced instead where autograd needs it, and where TensorRT has no plugin for the operator.
         """
+        while inputs[-1] is None:  # A TensorRT plugin can leave out inputs only at the end.
+            inputs = inputs[:-1]
         exporting = torch.compiler.is_exporting()
         if _needs_gradient(inputs) or (exporting and not self.plugin):
             reference: Callable[..., Any] = self.reference

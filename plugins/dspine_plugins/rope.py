@@ -48,9 +48,14 @@ def norm_rope_store(
     `slot_mapping` gives each token's KV slot, which is page * page size + offset. The null page is never written.
     """
     qkv = norm_rope.reference(qkv, rotation, q_norm, k_norm, q_heads=q_heads, eps=eps)
-    kv_by_slot = kv_cache.view(-1, qkv.shape[1] - q_heads, qkv.shape[2])
+    write_kv(qkv[:, q_heads:], kv_cache, slot_mapping)
+    return qkv
+
+
+def write_kv(kv: Tensor, kv_cache: Tensor, slot_mapping: Tensor) -> None:
+    """Write `kv` [tokens, 2 * kv heads, dim] to its slots, except for those in the null page."""
+    kv_by_slot = kv_cache.view(-1, *kv.shape[1:])
     is_padding = (slot_mapping // kv_cache.shape[1] == NULL_PAGE).view(-1, 1, 1)
     # Padding writes back what is already there, because leaving it out would synchronise with the host.
-    kv = torch.where(is_padding, kv_by_slot.index_select(0, slot_mapping), qkv[:, q_heads:])
+    kv = torch.where(is_padding, kv_by_slot.index_select(0, slot_mapping), kv)
     kv_by_slot.index_put_((slot_mapping,), kv)
-    return qkv

@@ -35,9 +35,9 @@ onnx = pytest.importorskip("onnx")
 LIMITS = {"max_batch_size": 4, "max_seq_len": 1024, "max_num_tokens": 128}
 PLUGIN_NODES = {
     "context": {"NormRope": 1},
-    "block": {"NormRope": 3, "TreeAttention": 3, "GatedInjection": 3, "VocabularyTopK": 1, "TransitionCache": 1},
+    "block": {"NormRope": 3, "BlockAttention": 3, "GatedInjection": 3, "VocabularyTopK": 1, "TransitionCache": 1},
 }
-QUANTIZED_NODES = {"ScaledLinear": 3 * 4 + 1}
+QUANTIZED_NODES = {"LinearRope": 3, "LinearAddNorm": 3, "LinearSwiGLU": 3, "Linear": 3 + 1, "NormRope": 0}
 
 
 def graphs(dtype=torch.float32, precision="full", draft=DRAFTER):
@@ -88,7 +88,7 @@ def test_the_onnx_graphs_match_the_conformance_tensors(tmp_path):
 )
 def test_the_real_builder_makes_plans_that_hold_the_plugins(tmp_path, dtype, precision, k):
     library = real_library()
-    shapes = {"kv": (-1, 2, 3, 2, 32), "candidates": (-1, 15, k), "transitions": (-1, 15, k, k)}
+    shapes = {"kv": (-1, 2, 3, 2, 32), "candidates": (-1, -1, k), "transitions": (-1, -1, k, k)}
     for graph in graphs(dtype, precision):
         plugins = PLUGIN_NODES[graph.name] | (QUANTIZED_NODES if (graph.name, precision) == ("block", "int8") else {})
         export_onnx(graph, tmp_path / "graph.onnx")
@@ -103,7 +103,7 @@ def test_the_real_builder_makes_plans_that_hold_the_plugins(tmp_path, dtype, pre
         assert [(x.name, tuple(x.shape)) for x in outputs] == [(name, shapes[name]) for name in graph.outputs]
         for capability in (None, "SM89"):
             plan = bytes(network.build(graph, capability))
-            assert all(name.encode() in plan for name in plugins)
+            assert all(name.encode() in plan for name, count in plugins.items() if count)
 
 
 @pytest.mark.parametrize("name", ["dflash sliding", "dspark", "dspark gated", "dspark rnn", "dflash2"])
@@ -127,7 +127,7 @@ def test_each_family_builds_to_plans(tmp_path, name):
     real_library()
     manifest = build(TARGET, make_variant(name, tmp_path / "draft"), tmp_path / "bundle", backend="tensorrt").manifest
     plan = (tmp_path / "bundle/engines/block.plan").read_bytes()
-    assert manifest.engines and all(name in plan for name in (b"TreeAttention", b"VocabularyTopK", b"ScaledLinear"))
+    assert manifest.engines and all(name in plan for name in (b"BlockAttention", b"VocabularyTopK", b"LinearRope"))
     with open_kit(tmp_path / "bundle", None, speculation="tree") as llm:
         assert llm.generate(PROMPTS[0]).speculation.acceptance_length > 1.5
 

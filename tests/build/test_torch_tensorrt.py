@@ -122,14 +122,17 @@ def check_inputs(built, leading):
 
 def expected_plugins(case, config):
     layers = config.decoder.layers
-    plugins = {"NormRope": layers, "TreeAttention": layers, "VocabularyTopK": 1}
+    plugins = {"NormRope": layers, "BlockAttention": layers, "VocabularyTopK": 1}
     if case.family == "dspine":
         plugins |= {"GatedInjection": layers, "TransitionCache": 1}
     if case.family.startswith("dspark"):
         plugins["VocabularyTopK"] = config.depth
     if case.precision == "int8":
-        plugins["ScaledLinear"] = 4 * layers + (0 if case.large_tables else 1)
-    return plugins
+        # An output projection takes the residual, unless an injection or a convolution comes first.
+        adding = {"dspine": layers, "dflash2": 0}.get(case.family, 2 * layers)
+        plugins |= {"NormRope": 0, "LinearRope": layers, "LinearSwiGLU": layers, "LinearAddNorm": adding}
+        plugins["Linear"] = 2 * layers - adding + (0 if case.large_tables else 1)
+    return {name: count for name, count in plugins.items() if count}
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -141,7 +144,7 @@ def test_a_drafter_converts_to_the_plans_that_the_runtime_binds(converter, tmp_p
 
     decoder = config.decoder
     assert context.outputs == [("output0", case.dtype, (-1, 2, decoder.layers, decoder.kv_heads, decoder.head_dim))]
-    shape = (1 if case.max_batch_size == 1 else -1, config.depth, config.candidates)
+    shape = (1 if case.max_batch_size == 1 else -1, -1 if config.has_short_blocks else config.depth, config.candidates)
     outputs = [("output0", torch.int32, shape), ("output1", torch.float32, (*shape, config.candidates))]
     if case.family.startswith("dspark"):
         outputs.append(("output2", torch.float32, shape))

@@ -74,6 +74,7 @@ class Device:
     def submit(self, name, work, reads=(), writes=(), on_arrival=None):
         """Queue `work` on the current stream. It must hold host views only, and `reads` and `writes` are tensors."""
         self._check_alive()
+        self.counts[f"work {name}"] += 1
         accesses = [Access(*extent(tensor), False) for tensor in reads]
         accesses += [Access(*extent(tensor), True) for tensor in writes]
         seconds = _LAUNCH_SECONDS + sum(access.end - access.first for access in accesses) / _BYTES_A_SECOND

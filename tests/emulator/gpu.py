@@ -15,6 +15,7 @@ import gc
 import pytest
 import torch
 
+from dspine_plugins.kernels import synchronization
 from dspine_plugins.operator import OPERATORS
 
 from . import device_guard, kernels, operators, torch_cuda
@@ -44,6 +45,7 @@ def emulated_gpu(memory=4 << 30, *, computes=True):
             if card.counts["graphs"]:  # An engine was started. It has cycles, and Dynamo holds on to its drafter.
                 torch.compiler.reset()
                 gc.collect()
+            synchronization.counters_of_stream.cache_clear()
             card.allocator.empty_cache()
             _cards.remove(card)
 
@@ -52,7 +54,7 @@ def emulated_gpu(memory=4 << 30, *, computes=True):
 def _install():
     device_guard.register()
     operators.register(_current_card)
-    kernels.install(_launch)
+    kernels.install(_launch, lambda: _current_card().stream)
 
 
 def _current_card():

@@ -202,6 +202,9 @@ class ExecutionContext:
         self.shapes[name] = shape
         return True
 
+    def get_tensor_shape(self, name):
+        return self.engine.trt.Dims(tuple(self.engine.examples(self.shapes)[name].shape))
+
     def set_tensor_address(self, name, memory):
         self._check_not_run(name)
         if memory % _ALIGNMENT:

@@ -1,5 +1,6 @@
 """The executor's own checks, on small kernels of which many are wrong on purpose."""
 
+import contextlib
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -154,11 +155,67 @@ def test_a_variable_that_the_compiler_does_not_carry_is_a_fault_and_a_wrong_resu
 
 def test_an_unknown_operation_is_refused_by_name():
     @triton.jit
-    def increment(counter):
-        tl.atomic_add(counter, 1)
+    def swap(cell):
+        tl.atomic_cas(cell, 0, 1)
 
-    with pytest.raises(Unsupported, match=r"increment .*: tt.atomic_rmw is not emulated"):
-        increment[(1,)](torch.zeros(1, dtype=torch.int32))
+    with pytest.raises(Unsupported, match=r"swap .*: tt.atomic_cas is not emulated"):
+        swap[(1,)](torch.zeros(1, dtype=torch.int32))
+
+
+@triton.jit
+def add_up(parts, counter, out, BARRIER: tl.constexpr, READER: tl.constexpr):
+    """With a barrier and a READER of 3, the last of four programs adds up what they all stored."""
+    tl.store(parts + tl.program_id(0), tl.program_id(0) + 1)
+    if BARRIER:
+        tl.debug_barrier()
+    if tl.atomic_add(counter, 1, sem="acq_rel") == READER:
+        tl.store(out, tl.sum(tl.load(parts + tl.arange(0, 4))))
+
+
+def test_a_program_may_read_what_was_stored_by_those_that_arrived_before_it():
+    def run(barrier, reader):
+        parts, counter, out = (torch.zeros(size, dtype=torch.int32) for size in (4, 1, 1))
+        add_up[(4,)](parts, counter, out, barrier, reader)
+        return counter.item(), out.item()
+
+    assert run(True, 3) == (4, 10)
+    for barrier, reader in ((False, 3), (True, 2)):
+        with pytest.raises(Race, match="reads element . of `parts`"):
+            run(barrier, reader)
+
+
+@pytest.mark.parametrize(("waits_at", "message"), [(0, None), (1, "reads before"), (2, "writes before")])
+def test_a_kernel_that_is_launched_early_must_wait_before_it_touches_memory(waits_at, message):
+    @triton.jit
+    def move(source, destination, WAITS_AT: tl.constexpr):
+        if WAITS_AT == 0:
+            tl.extra.cuda.gdc_wait()
+        value = 1.0 if WAITS_AT == 2 else tl.load(source)
+        if WAITS_AT == 1:
+            tl.extra.cuda.gdc_wait()
+        tl.store(destination, value)
+
+    destination = torch.zeros(1)
+    with pytest.raises(Race, match=message) if message else contextlib.nullcontext():
+        move[(1,)](torch.ones(1), destination, waits_at, launch_pdl=True)
+    assert destination.item() == (message is None)
+
+
+def test_a_sum_of_floats_has_another_order_in_each_specialisation():
+    @triton.jit
+    def sum_rows(values, out, ROWS: tl.constexpr):
+        rows = tl.arange(0, ROWS)
+        tl.store(out + rows, tl.sum(tl.load(values + 64 * rows[:, None] + tl.arange(0, 64)[None, :]), 1))
+
+    values, few, many = (
+        torch.randn(64, 64, generator=torch.Generator().manual_seed(0)),
+        torch.zeros(32),
+        torch.zeros(64),
+    )
+    sum_rows[(1,)](values, few, 32)
+    sum_rows[(1,)](values, many, 64)
+    assert not torch.equal(few, many[:32])
+    torch.testing.assert_close(few, many[:32])
 
 
 def wander(start, limit):

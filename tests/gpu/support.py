@@ -12,5 +12,10 @@ def fallbacks(llm):
     return {check.name: check.detail for check in llm.setup.checks if check.outcome == "fallback"}
 
 
+def replaced(llm):
+    """The operators that PyTorch runs. That may also cost the CUDA graphs, and batch invariance."""
+    return fallbacks(llm).keys() - {"CUDA graphs", "batch invariance"}
+
+
 def assert_answers(llm, tokens=24):
     assert ids(llm.generate(PROMPTS[0], SamplingParams(max_tokens=tokens))) == ANSWERS[0][:tokens]

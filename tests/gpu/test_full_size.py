@@ -5,11 +5,12 @@ import threading
 import time
 
 import pytest
+import torch
 
 from dspine_plugins.pack import PADDING_REQ_INDEX
 from dspine_runtime.backends import selector
 from dspine_runtime.backends.parity import Parity
-from dspine_runtime.core.round_shapes import SamplerMode
+from dspine_runtime.core.round_shapes import RoundShape, SamplerMode
 from dspine_runtime.core.scheduler_output import PrefillChunk
 from dspine_runtime.loader.load import load_engine
 from dspine_runtime.loader.resolve import resolve_config
@@ -18,6 +19,7 @@ from dspine_runtime.startup.kv_sizing import DRIVER_BYTES
 from dspine_runtime.startup.results import Check
 from dspine_trt.bench.synthetic import random_pair
 from dspine_trt.tools.published_shapes import SHAPES
+from tests.support.full_size import full_size_executor
 
 pytestmark = [pytest.mark.gpu, pytest.mark.no_gpu]
 
@@ -32,7 +34,8 @@ def start(monkeypatch, no_compiler):
     monkeypatch.setattr(kernel_checks.KernelChecker, "_needs_no_check", lambda checker, variant: True)
     monkeypatch.setattr(selector, "check_parity", lambda *arguments, **options: Parity(0, 0, 1))
     monkeypatch.setattr(preparation, "check_generation", lambda runner: Check("generation", "passed", ""))
-    monkeypatch.setattr("dspine_runtime.loader.load.autotune_gemms", lambda model, device: None)
+    monkeypatch.setattr("dspine_runtime.loader.load.autotune_gemms", lambda model, device, **options: None)
+    monkeypatch.setattr(preparation, "find_variance", lambda executor, shapes: None)
 
     def start(gigabytes, layers=36, **options):
         target, draft = SHAPES["qwen3-8b"]
@@ -64,15 +67,54 @@ def test_the_default_start_up_captures_at_most_70_graphs_and_compiles_on_several
     monkeypatch.setattr("os.cpu_count", lambda: 4)
     card, engine = start(80, layers=2)  # The number of graphs does not depend on the number of layers.
     print(f"{card.counts['graphs']} graphs")
-    assert 60 < card.counts["graphs"] <= 70
+    assert engine.limits.max_batch_size == 256
+    assert 50 < card.counts["graphs"] <= 70
     assert engine.runner.graphs.eager == {}
     assert len(threads) > 1 and threading.main_thread() not in threads
 
 
-@pytest.mark.parametrize(("batch", "gigabytes"), [(64, 24), (256, 40)])
+def count_launches(card, work):
+    """Count the kernels that `work` runs, both ours and PyTorch's, and its copies."""
+    work()
+    card.counts.clear()
+    work()
+    return sum(count for name, count in card.counts.items() if name.startswith("work ") and name != "work empty")
+
+
+@pytest.mark.quick
+@torch.inference_mode()
+def test_a_round_stays_within_its_number_of_launches():
+    from tests.emulator.gpu import emulated_gpu
+
+    with emulated_gpu(80 << 30, computes=False) as card:
+        executor = full_size_executor("cuda")
+        req_indices = torch.zeros(1, dtype=torch.int32, device="cuda")
+        tree = RoundShape(1, 64, 64, SamplerMode.SAMPLED)
+        plain = count_launches(card, lambda: executor.round(req_indices, RoundShape(1, 1, 1, SamplerMode.SAMPLED)))
+        draft = count_launches(card, lambda: executor.draft(executor.state.gather(req_indices), tree))
+        round_ = count_launches(card, lambda: executor.round(req_indices, tree))
+    print(f"a plain step has {plain} launches, a draft {draft}, and a round of 64 tokens {round_}")
+    assert 5 * 36 < plain <= 230
+    assert 5 * 5 < draft <= 50
+    assert plain < round_ <= 300
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("gigabytes", "options", "batch"),
+    [(24, {}, 32), (40, {}, 96), (80, {}, 256), (80, {"speculation": "tree"}, 192), (24, {"quantization": "fp8"}, 64)],
+)
+def test_the_default_batch_size_follows_the_memory(gigabytes, options, batch):
+    from tests.emulator.gpu import emulated_gpu
+
+    with emulated_gpu(int(gigabytes * 1e9), computes=False):
+        assert resolve_config(random_pair("qwen3-8b"), **options).sizes["max_batch_size"] == batch
+
+
+@pytest.mark.parametrize(("batch", "gigabytes"), [(None, 24), (None, 80), (256, 40)])
 def test_a_large_batch_fits_beside_a_useful_cache_with_every_rare_graph_captured(start, batch, gigabytes):
     card, engine = start(gigabytes, max_batch_size=batch)
-    runner, graphs = engine.runner, engine.runner.graphs
+    runner, graphs, batch = engine.runner, engine.runner.graphs, engine.limits.max_batch_size
     card.allocator.reset_peaks()
     runner.do(lambda: engine.executor.prefill([PrefillChunk(PADDING_REQ_INDEX, 0, 2048, False)], SamplerMode.FULL))
     largest = runner.shapes.largest(batch)

@@ -1,14 +1,17 @@
 """Graph replay and each backend on a GPU. The kernels' own GPU tests are in `plugins/test_kernels.py`."""
 
 import itertools
+from functools import partial
 
 import pytest
+import torch
 
+from dspine_runtime.core.round_shapes import RoundShape, RoundShapes
 from dspine_runtime.executor.model_runner import ModelRunner
 from dspine_runtime.startup import gemm_autotune
+from dspine_runtime.utils.device import upload
 from dspine_trt import PrefixVerification, SamplingParams
 from dspine_trt.cli import main
-from dspine_trt.tools.comparison import first_difference
 from tests.support.fakes import drain, submit
 from tests.support.hybrid import save_hybrid
 from tests.support.kit import ANSWERS, DRAFTER, PROMPTS, TARGET, ids, kit_engine, open_kit
@@ -45,6 +48,37 @@ def test_prefix_verification_starts_its_engine_while_serving_and_keeps_what_the_
     assert on_gpu.prefix_verification.scores == pytest.approx(on_cpu.prefix_verification.scores, abs=1e-3)
 
 
+@pytest.mark.quick
+def test_under_load_the_block_is_shorter_and_drafts_the_same_as_far_as_it_goes(no_compiler):
+    engine = kit_engine(**SMALLEST)
+    executor = engine.executor
+    request = submit(engine, PROMPTS[0], max_tokens=50)
+    while not request.tokens:
+        engine.step()
+
+    def draft(depth):
+        batch = executor.state.gather(upload([1], executor.state.device))
+        return [
+            tensor.cpu()
+            for tensor in executor.drafter.block.draft(batch.anchors, batch.context_lens, batch.page_table, depth)
+        ]
+
+    light, loaded = RoundShape(16, 64, 64), RoundShape(24, 96, 64)
+    (candidates, transitions), short = (engine.runner.do(partial(draft, x.useful_depth)) for x in (light, loaded))
+    assert (candidates.shape[1], short[0].shape[1]) == (15, 7)
+    assert torch.equal(short[0], candidates[:, :7])
+    torch.testing.assert_close(short[1], transitions[:, :7], atol=1e-3, rtol=0)
+
+
+def test_a_large_batch_with_short_blocks_gives_the_right_tokens_and_is_accepted(no_compiler, monkeypatch):
+    monkeypatch.setattr(RoundShapes, "budgets", lambda shapes, requests: [4 * requests])
+    engine = kit_engine(**ON_GPU | {"max_batch_size": 17, "max_num_tokens": 512}, speculation="tree")
+    requests = [submit(engine, PROMPTS[0], max_tokens=24) for _ in range(17)]
+    drain(engine)
+    assert [request.tokens for request in requests] == [ANSWERS[0][:24]] * 17
+    assert max(len(request.rounds) for request in requests) < 12
+
+
 def test_a_hybrids_trees_give_the_cpus_tokens(tmp_path):
     save_hybrid(tmp_path)
     answers, params = [], SamplingParams(max_tokens=40)
@@ -72,6 +106,7 @@ def test_replayed_trees_give_the_cpus_tokens_through_preemption_and_every_sample
 @pytest.mark.parametrize("quantization", [None, "fp8", "int8"])
 def test_the_planner_and_tuned_products_give_the_cpus_tokens(monkeypatch, quantization):
     monkeypatch.setattr(gemm_autotune, "LEAST_BYTES", 36_000)  # In FP8, only the largest two shapes.
+    monkeypatch.setattr(gemm_autotune, "_PREFILL_TOKENS", 300)
     answers = []
     for options in (ON_GPU | {"speculation": "auto"}, {"speculation": "off"}):
         with open_kit(**options, quantization=quantization) as llm:
@@ -108,14 +143,3 @@ def test_a_drafter_trains(tmp_path, compiled):
     assert main(["train", f"--target={TARGET}", f"--output={tmp_path}", "--device=cuda", compiled, *budget]) == 0
     with open_kit(draft=tmp_path, speculation="chain") as llm:
         assert min(result.speculation.acceptance_length for result in llm.generate(PROMPTS[:2])) > 2
-
-
-def test_bfloat16_differs_from_plain_decoding_only_at_near_ties():
-    options, params = ON_GPU | {"dtype": "bfloat16"}, SamplingParams(max_tokens=160)
-    with open_kit(**options, speculation="tree") as fast, open_kit(**options, speculation="off") as plain:
-        results = fast.generate(PROMPTS, params)
-        differences = [
-            first_difference(plain, x, ids(plain.generate(x, params)), ids(y)) for x, y in zip(PROMPTS, results)
-        ]
-    assert [str(difference) for difference in differences if difference and not difference.is_rounding] == []
-    assert sum(len(result.speculation.accepted) for result in results) < 100

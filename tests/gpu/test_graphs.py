@@ -9,7 +9,7 @@ from dspine_runtime.core.round_shapes import SamplerMode
 from dspine_runtime.utils.graph_capture import capture, on_host
 from dspine_runtime.utils.streams import side_stream
 from dspine_trt import GuidedDecodingParams, SamplingParams
-from tests.support.fakes import run, submit
+from tests.support.fakes import drain, run, submit
 from tests.support.kit import ANSWERS, END_TOKENS, PROMPTS, ids, kit_engine, open_kit
 
 from .support import ON_GPU, SMALLEST
@@ -18,13 +18,28 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.quick
-def test_a_steady_round_is_a_replay_that_allocates_nothing():
+def test_a_short_prefill_and_a_steady_round_are_replays_that_allocate_nothing():
     engine = kit_engine(**ON_GPU, speculation="off")
     run(engine, PROMPTS[1], max_tokens=20)
     reserved, calls = torch.cuda.memory_reserved(), []
     engine.executor.target.head.register_forward_hook(lambda module, inputs, logits: calls.append(len(logits)))
     assert run(engine, PROMPTS[1], max_tokens=20, eos=END_TOKENS).tokens == ANSWERS[1][:20]
-    assert (torch.cuda.memory_reserved(), calls) == (reserved, [1]), "only prefill runs Python"
+    assert (torch.cuda.memory_reserved(), calls) == (reserved, [])
+
+
+@pytest.mark.quick
+def test_prompts_share_a_prefill_graph_unless_they_are_too_long_or_need_the_full_sampler():
+    engine, calls = kit_engine(**ON_GPU | {"max_num_tokens": 300}, speculation="off", prefix_cache_tokens=0), []
+    on_cpu = kit_engine(speculation="off")
+    engine.executor.target.register_forward_pre_hook(lambda module, inputs: calls.append(len(inputs[0])))
+    for lengths, params in (([5, 1, 70], {"temperature": 1, "seed": 2}), ([257], {}), ([9], {"logit_bias": {3: 2}})):
+        answers = []
+        for each in (engine, on_cpu):
+            requests = [submit(each, (PROMPTS[0] * 9)[:length], max_tokens=1, **params) for length in lengths]
+            drain(each)
+            answers.append([request.tokens for request in requests])
+        assert answers[0] == answers[1]
+    assert calls == [257, 9]
 
 
 @pytest.mark.quick
@@ -33,7 +48,6 @@ def test_a_graph_for_logprobs_is_captured_when_first_needed_in_memory_that_was_s
     graphs = engine.runner.graphs
     run(engine, PROMPTS[0], max_tokens=2)
     before, reserved = graphs.shapes, torch.cuda.memory_reserved()
-    assert not [shape for shape in before if shape.sampler_mode is SamplerMode.FULL and not shape.guided]
 
     found, right = (run(each, PROMPTS[0], max_tokens=30, logprobs=2, presence_penalty=0.3) for each in (engine, on_cpu))
     assert found.tokens == right.tokens

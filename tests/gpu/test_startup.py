@@ -8,7 +8,7 @@ import torch
 from dspine_plugins.gemm import TILINGS
 from dspine_plugins.operator import OPERATORS, Call
 from dspine_runtime.executor.round import RoundExecutor
-from dspine_runtime.layers.quantization import WeightMatrix
+from dspine_runtime.layers.linear import Linear
 from dspine_runtime.startup import gemm_autotune, kernel_checks
 from dspine_runtime.startup.compilation import variant_of
 from dspine_runtime.startup.fallbacks import avoid_known_crashes
@@ -16,18 +16,21 @@ from dspine_runtime.utils.errors import BuildError
 from dspine_runtime.utils.measurements import ignoring_earlier_results
 from dspine_trt import SamplingParams
 from dspine_trt.cli import main
-from tests.support.fakes import drain, submit
+from tests.support.fakes import drain, run, submit
 from tests.support.hybrid import save_hybrid
-from tests.support.kit import DRAFTER, PROMPTS, TARGET, ids, kit_engine, open_kit
+from tests.support.kit import ANSWERS, DRAFTER, PROMPTS, TARGET, ids, kit_engine, open_kit
 
-from .support import ON_GPU, SMALLEST, assert_answers, fallbacks
+from .support import ON_GPU, SMALLEST, assert_answers, fallbacks, replaced
 
 pytestmark = pytest.mark.gpu
 
-ON_THE_GPU = OPERATORS.keys() - {"panel_linear"}
-HYBRID_ONLY = {"gdn_chains", "gdn_trees", "replay_path", "sigmoid_gate"}
-TUNED = {"dense_linear"}
-OF_THE_KIT = ON_THE_GPU - HYBRID_ONLY - TUNED
+ON_THE_GPU = OPERATORS.keys() - {
+    "panel_linear",
+    "swiglu",
+    "add_norm",
+}  # Epilogues of GEMMs replace the last two.
+HYBRID_ONLY = {"gdn_chains", "gdn_trees", "replay_path", "sigmoid_gate", "norm_rope_store"}
+OF_THE_KIT = ON_THE_GPU - HYBRID_ONLY
 
 
 def replace_launch(patch, name, launch):
@@ -85,7 +88,7 @@ def hybrid(tmp_path_factory):
 def test_a_wrong_kernel_is_replaced_by_name(failures, no_compiler, caplog, name):
     replace_launch(failures, name, give_wrong_output)
     with open_kit(**SMALLEST) as llm:
-        assert fallbacks(llm).keys() - {"CUDA graphs"} == {name}
+        assert replaced(llm) == {name}
         assert_answers(llm)
     assert f"PyTorch runs {name} in place of its kernel" in warnings_of(caplog)
 
@@ -98,7 +101,7 @@ def test_a_wrong_kernel_is_replaced_by_name(failures, no_compiler, caplog, name)
 def test_a_wrong_kernel_of_a_hybrid_is_replaced_by_name(failures, no_compiler, hybrid, name, fault):
     replace_launch(failures, name, fault)
     with open_kit(hybrid[0], **SMALLEST) as llm:
-        assert fallbacks(llm).keys() - {"CUDA graphs"} == {name}
+        assert replaced(llm) == {name}
         assert ids(llm.generate(PROMPTS[0], SamplingParams(max_tokens=16))) == hybrid[1]
 
 
@@ -107,7 +110,7 @@ def test_with_every_kernel_wrong_each_is_named_and_the_text_is_right(failures, n
     for name in ON_THE_GPU:
         replace_launch(failures, name, give_wrong_output)
     with open_kit(hybrid[0], **SMALLEST) as llm:
-        assert fallbacks(llm).keys() == ON_THE_GPU - TUNED | {"CUDA graphs"}
+        assert fallbacks(llm).keys() == ON_THE_GPU - {"linear_rope_store"} | {"CUDA graphs", "batch invariance"}
         assert ids(llm.generate(PROMPTS[0], SamplingParams(max_tokens=16))) == hybrid[1]
 
 
@@ -120,9 +123,10 @@ def test_faults_that_are_harder_to_see_are_found_too(failures, no_compiler):
 
     sampler_mode = OPERATORS["sample"].kernel
     faults = {
-        "norm_rope_store": lose_writes,
+        "linear_rope_store": lose_writes,
+        "advance_requests": lose_writes,
         "commit_path": lose_writes,
-        "swiglu": spoil_one_row,
+        "linear_swiglu": spoil_one_row,
         "rms_norm": lambda call, launch: None,
         "top_k": fail_to_compile,
         "sample": ignore_the_grammar,
@@ -130,7 +134,7 @@ def test_faults_that_are_harder_to_see_are_found_too(failures, no_compiler):
     for name, fault in faults.items():
         replace_launch(failures, name, fault)
     with open_kit(**SMALLEST) as llm:
-        assert fallbacks(llm).keys() - {"CUDA graphs"} == faults.keys()
+        assert replaced(llm) == faults.keys()
         assert "ptxas failed" in fallbacks(llm)["top_k"]
         assert_answers(llm)
 
@@ -166,7 +170,7 @@ def blind_to_stop_tokens(call, launch):
 def test_faults_in_a_corner_of_a_kernel_are_found_in_bfloat16(failures, no_compiler):
     faults = {
         "tree_attention": wrong_after_the_first_prompt,
-        "scaled_linear": wrong_in_the_last_columns,
+        "linear": wrong_in_the_last_columns,
         "log_sum_exp": slightly_too_large,
         "sample": blind_to_stop_tokens,
         "accept": blind_to_stop_tokens,
@@ -174,14 +178,14 @@ def test_faults_in_a_corner_of_a_kernel_are_found_in_bfloat16(failures, no_compi
     for name, fault in faults.items():
         replace_launch(failures, name, fault)
     with open_kit(**SMALLEST | {"dtype": "bfloat16", "max_batch_size": 3}) as llm:
-        assert fallbacks(llm).keys() - {"CUDA graphs"} == faults.keys()
+        assert replaced(llm) == faults.keys()
 
 
 @pytest.mark.quick
 def test_a_reference_that_can_be_captured_keeps_the_graphs(failures):
-    replace_launch(failures, "swiglu", give_wrong_output)
+    replace_launch(failures, "linear_swiglu", give_wrong_output)
     with open_kit(draft=None, **SMALLEST | {"speculation": "off", "max_draft_tokens": None}) as llm:
-        assert fallbacks(llm).keys() == {"swiglu"}
+        assert fallbacks(llm).keys() == {"linear_swiglu", "batch invariance"}
         assert_answers(llm)
 
 
@@ -288,7 +292,7 @@ def test_graphs_that_replay_wrongly_are_given_up(failures, caplog):
     def wrong_in_graphs(call, launch):
         give_wrong_output(call, launch) if torch.cuda.is_current_stream_capturing() else launch()
 
-    replace_launch(failures, "swiglu", wrong_in_graphs)
+    replace_launch(failures, "linear_swiglu", wrong_in_graphs)
     with open_kit(**PLAIN) as llm:
         assert fallbacks(llm).keys() == {"CUDA graphs", "generation"}
         assert_answers(llm)
@@ -306,7 +310,7 @@ def test_a_pass_is_remembered_and_a_kernel_that_has_since_gone_wrong_still_reach
     with failures.context() as patch:
         patch.setattr("dspine_runtime.utils.measurements.driver_version", lambda: "another")
         assert outcomes() == {"passed"}
-    replace_launch(failures, "swiglu", give_wrong_output)
+    replace_launch(failures, "linear_swiglu", give_wrong_output)
     assert outcomes() == {"fallback"}
 
 
@@ -325,7 +329,7 @@ def test_the_load_is_refused_if_nothing_gives_the_right_tokens(failures):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("name", ["swiglu", "dense_linear"])
+@pytest.mark.parametrize("name", ["linear_swiglu", "linear"])
 def test_a_kernel_that_crashes_the_device_is_refused_by_name_and_replaced_at_the_next_start(failures, emulator, name):
     def crash(call, launch):
         launches = emulator.counts["launches"]
@@ -334,7 +338,7 @@ def test_a_kernel_that_crashes_the_device_is_refused_by_name_and_replaced_at_the
             emulator.lost = "an illegal memory access was encountered"
 
     replace_launch(failures, name, crash)
-    if name in TUNED:
+    if name == "linear":  # Tuning launches it first.
         failures.setattr(gemm_autotune, "LEAST_BYTES", 36_000)
     with pytest.raises(BuildError, match=f"the kernel of {name} crashed cuda:0 .*illegal memory access.*start again"):
         open_kit(**PLAIN)
@@ -351,31 +355,69 @@ def test_a_kernel_that_crashes_the_device_is_refused_by_name_and_replaced_at_the
     assert OPERATORS[name].fallback is None, "the doctor gives it another chance"
 
 
-@pytest.mark.parametrize(("quantization", "name"), [(None, "dense_linear"), ("fp8", "scaled_linear")])
-def test_tuning_leaves_out_a_wrong_candidate_however_fast_it_is(failures, caplog, quantization, name):
-    wrong, tried, multiply = len(TILINGS) - 1, [], WeightMatrix.multiply
+def tuned_engine(patch, **options):
+    """The later a tiling is in the list, the faster it is here. Returns the engine, and the tilings that it chose."""
+    tried, run_fused = [], Linear.run_fused
 
+    def noting(*arguments, **attributes):
+        tried.append(attributes.get("tiling"))
+        return run_fused(*arguments, **attributes)
+
+    patch.setattr(Linear, "run_fused", noting)
+    patch.setattr(gemm_autotune, "LEAST_BYTES", 36_000)
+    patch.setattr(gemm_autotune, "_PREFILL_TOKENS", 300)
+    patch.setattr(gemm_autotune, "time_calls", lambda replay, device, repeats: [-tried[-1]])
+    engine = kit_engine(**PLAIN, **options)
+    layers = engine.executor.target.layers
+    return engine, {x for module in layers.modules() for x in getattr(module, "tilings", ())}
+
+
+LAST_INVARIANT = max(index for index, tiling in enumerate(TILINGS) if tiling.is_batch_invariant)
+
+
+@pytest.mark.parametrize("quantization", [None, "fp8"])
+def test_tuning_leaves_out_a_wrong_candidate_however_fast_it_is(failures, caplog, quantization):
     def wrong_tiling(call, launch):
-        give_wrong_output(call, launch) if call.attributes["tiling"] == wrong else launch()
+        give_wrong_output(call, launch) if call.attributes["tiling"] == LAST_INVARIANT else launch()
 
-    def noting(*arguments):
-        tried.append(arguments[-1])
-        return multiply(*arguments)
+    replace_launch(failures, "linear", wrong_tiling)
+    assert tuned_engine(failures, quantization=quantization)[1] == {LAST_INVARIANT - 1}
+    assert OPERATORS["linear"].fallback is None
+    assert f"tuning leaves out tiling {LAST_INVARIANT} of linear" in warnings_of(caplog)
 
-    def seconds(replay, device, repeats):
-        """The later a tiling, the faster it is. PyTorch's own kernel is the slowest."""
-        return [1 if tried[-1] is None else -tried[-1]]
 
-    failures.setattr(WeightMatrix, "multiply", noting)
-    replace_launch(failures, name, wrong_tiling)
-    failures.setattr(gemm_autotune, "LEAST_BYTES", 36_000)
-    failures.setattr(gemm_autotune, "time_calls", seconds)
-    engine = kit_engine(**PLAIN, quantization=quantization)
-    layers = engine.executor.target.layers  # The LM head stays dense in FP8, where no dense tiling is wrong.
-    chosen = {x for module in layers.modules() for x in getattr(module, "tilings", {}).values()}
-    assert chosen == {wrong - 1}
-    assert OPERATORS[name].fallback is None
-    assert f"tuning leaves out tiling {wrong} of {name}" in warnings_of(caplog)
+def test_tuning_leaves_out_a_candidate_that_is_right_but_gives_other_bits(failures):
+    def rounds_otherwise(call, launch):
+        launch()
+        if call.attributes["tiling"] == LAST_INVARIANT:
+            call.outputs[0].mul_(1 + 2**-23)
+
+    replace_launch(failures, "linear", rounds_otherwise)
+    assert tuned_engine(failures)[1] == {LAST_INVARIANT - 1}
+
+
+@pytest.mark.quick
+def test_without_invariance_tuning_may_take_cublas(failures):
+    engine, chosen = tuned_engine(failures, batch_invariant=False)
+    assert [TILINGS[index].cublas for index in chosen] == [True]
+    assert run(engine, PROMPTS[0], max_tokens=8).tokens == ANSWERS[0][:8]
+
+
+def rounds_otherwise_in_trees(call, launch):
+    launch()
+    if call.attributes["nodes"] > 1 and not call.attributes["prefill"]:
+        call.outputs[0].mul_(1 + 2**-23)
+
+
+@pytest.mark.quick
+def test_a_card_on_which_bits_differ_is_warned_of_or_refused_if_invariance_was_asked_for(failures, no_compiler, caplog):
+    replace_launch(failures, "tree_attention", rounds_otherwise_in_trees)
+    with open_kit(**SMALLEST) as llm:
+        assert not llm.setup.batch_invariant
+        assert fallbacks(llm) == {"batch invariance": "logits differ between plain decoding and a round of 8 tokens"}
+    assert "an answer may change with speculation" in warnings_of(caplog)
+    with pytest.raises(BuildError, match="batch_invariant was asked for, but does not hold on cuda:0: logits differ"):
+        open_kit(**SMALLEST, batch_invariant=True)
 
 
 @pytest.mark.parametrize(
@@ -393,6 +435,7 @@ def test_serving_launches_no_variant_that_start_up_did_not_check(monkeypatch, no
 
     monkeypatch.setattr(kernel_checks.KernelChecker, "__init__", creating)
     monkeypatch.setattr(gemm_autotune, "LEAST_BYTES", 36_000)
+    monkeypatch.setattr(gemm_autotune, "_PREFILL_TOKENS", 300)
     engine = kit_engine(**ON_GPU | {"max_batch_size": 5, "max_num_tokens": 200, "speculation": "auto"} | options)
     engine.runner.graphs.disable("the launches are being watched")
 
@@ -416,10 +459,11 @@ def test_serving_launches_no_variant_that_start_up_did_not_check(monkeypatch, no
 
 
 def test_doctor_checks_every_kind_of_kernel_again_and_prints_a_table(failures, no_compiler, capsys):
-    replace_launch(failures, "swiglu", give_wrong_output)
+    replace_launch(failures, "linear_swiglu", give_wrong_output)
     assert main(["doctor"]) == 0
     table = capsys.readouterr().out.partition("Checks on cuda:0")[2].splitlines()[1:]
+    table = [line for line in table if not line.startswith("Checks on")]
     outcomes = {line.split()[0]: line.split()[1] for line in table}
-    assert outcomes.pop("swiglu") == "fallback"
-    assert {outcomes[name] for name in ON_THE_GPU - TUNED - {"swiglu"}} == {"passed"}
+    assert outcomes.pop("linear_swiglu") == "fallback"
+    assert {outcomes[name] for name in ON_THE_GPU - {"linear_swiglu"}} == {"passed"}
     assert outcomes["drafter"] == outcomes["generation"] == "passed"

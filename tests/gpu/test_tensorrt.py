@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -12,17 +13,19 @@ from dspine_plugins.tensorrt import library
 from dspine_runtime.backends.parity import Parity
 from dspine_runtime.backends.tensorrt import TrtEngine
 from dspine_runtime.checkpoints.bundle import File
+from dspine_runtime.utils.device import upload
 from dspine_runtime.utils.errors import BuildError
 from dspine_runtime.utils.measurements import cache_folder
 from dspine_runtime.utils.streams import side_stream
 from dspine_trt import LLM, SamplingParams
 from dspine_trt.cli import build_main
 from tests.conftest import HAS_GPU
+from tests.support.fakes import submit
 from tests.support.families import make_variant
-from tests.support.kit import ACCEPTED, ANSWERS, DRAFTER, PROMPTS, TARGET, edited, ids, open_kit
+from tests.support.kit import ACCEPTED, ANSWERS, DRAFTER, PROMPTS, TARGET, edited, ids, kit_engine, open_kit
 from tests.support.tensorrt import real_library
 
-from .support import ON_GPU, SMALLEST, assert_answers, fallbacks
+from .support import ON_GPU, SMALLEST, assert_answers, fallbacks, replaced
 from .test_startup import give_wrong_output, replace_launch
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("plans")]
@@ -131,6 +134,26 @@ def test_each_family_drafts_as_on_the_cpu(tmp_path, name, backend):
         assert accepted(llm.generate(PROMPTS)) == accepted(on_cpu)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_plan_drafts_a_short_block_as_the_start_of_a_whole_one(bundles, backend):
+    engine = kit_engine(bundles(backend), None, backend=backend, **ON_GPU)
+    request = submit(engine, PROMPTS[0], max_tokens=50)
+    while not request.tokens:
+        engine.step()
+
+    def draft(depth):
+        batch = engine.executor.state.gather(upload([1], torch.device("cuda")))
+        return [
+            tensor.cpu()
+            for tensor in engine.executor.drafter.block.draft(
+                batch.anchors, batch.context_lens, batch.page_table, depth
+            )
+        ]
+
+    whole, short = (engine.runner.do(partial(draft, depth)) for depth in (15, 3))
+    torch.testing.assert_close(short, [tensor[:, :3] for tensor in whole], atol=1e-3, rtol=0)
+
+
 def test_plans_with_the_smallest_limits_serve(tmp_path):
     """Start-up's own trial passes must keep within the plans' profiles too."""
     require("tensorrt")
@@ -146,7 +169,7 @@ def test_a_wrong_kernel_in_a_plugin_is_replaced_and_the_plans_still_serve(bundle
     replace_launch(failures, name, give_wrong_output)
     with open_kit(bundle, None, **CHAINS) as llm:
         assert llm.setup.backend == "tensorrt"
-        assert fallbacks(llm).keys() - {"CUDA graphs"} == {name}
+        assert replaced(llm) == {name}
         assert_authors_chains(llm)
 
 

@@ -6,18 +6,27 @@ import torch
 
 from dspine_plugins import (
     accept,
+    advance,
     attention,
+    block_attention,
     commit,
     edges,
+    embed_block,
+    gather,
     gdn,
     gdn_replay,
     gemm,
+    gemm_add_norm,
+    gemm_rope,
+    gemm_swiglu,
     injection,
     log_sum_exp,
     ngram,
     norm,
     pack,
+    path_examples,
     rope,
+    rotary,
     sample,
     select,
     sigmoid_gate,
@@ -28,10 +37,15 @@ from dspine_plugins import (
 
 from .inputs import (
     accept_case,
+    add_norm_epilogue,
+    advance_case,
     attention_case,
     attention_with_nan_case,
+    block_attention_case,
     commit_case,
     edges_case,
+    embed_block_case,
+    gather_case,
     gdn_case,
     gemm_case,
     head_case,
@@ -41,8 +55,11 @@ from .inputs import (
     ngram_case,
     norm_case,
     pack_case,
+    path_examples_case,
     replay_case,
     rope_case,
+    rope_epilogue,
+    rotary_case,
     sample_case,
     sample_ties_case,
     sample_trees_case,
@@ -55,6 +72,7 @@ from .inputs import (
 
 ODD_GDN, SMALL_GDN = gdn.GDNSizes(2, 24, 6, 20, 4), gdn.GDNSizes(1, 16, 1, 16, 3)
 GDN_27B = gdn.GDNSizes(16, 128, 48, 128, 4)
+CUBLAS = gemm.TILINGS.index(gemm.Tiling(cublas=True))
 VOCABULARY_8B, VOCABULARY_27B = 151_936, 248_320
 
 CASES = {
@@ -91,7 +109,19 @@ CASES = {
         "prefill": attention_case([75, 1, 20], [0, 13, 66], 6, 2, 16, mask="causal", prefill=True),
         "windowed prefill": attention_case([70], [30], 2, 1, 16, mask="causal", prefill=True, window=9),
         "nan": attention_with_nan_case,
+        "split trees": attention_case([40, 3, 9], [1270, 600, 20], 4, 2, 16, padding=2),
+        "split plain": attention_case([1, 1, 1], [2700, 30, 1023], 4, 2, 16, padding=1),
+        "split prefill": attention_case([70, 3], [1000, 10], 4, 1, 16, mask="causal", prefill=True, padding=5),
+        "split window": attention_case([20], [1500], 2, 1, 16, window=900),
     },
+    block_attention.block_attention: {
+        "window": block_attention_case(7, [83, 2], 4, 2, 16, window=5),
+        "both ways": block_attention_case(6, [11, 0, 700], 6, 2, 24, causal=False),
+    },
+    rotary.rotary_angles: {"plain": rotary_case(24, False), "scaled": rotary_case(32, True)},
+    embed_block.embed_block: {"plain": embed_block_case(97, 24, False), "scaled": embed_block_case(16, 32, True)},
+    gather.gather_requests: {"mixed": gather_case},
+    advance.advance_requests: {"mixed": advance_case},
     injection.gated_injection: {
         "odd": injection_case(3, 7, 300, 140, 20),
         "many tokens": injection_case(5, 16, 40, 17, 33),
@@ -109,6 +139,7 @@ CASES = {
     },
     log_sum_exp.log_sum_exp: {"one tile": log_sum_exp_case(272), "tiles": log_sum_exp_case(17_000)},
     edges.score_edges: {"16": edges_case(16), "2": edges_case(2, confident=True)},
+    path_examples.path_examples: {"short block": path_examples_case(3, 9, 5), "few steps": path_examples_case(5, 2, 5)},
     ngram.find_ngram_match: {"mixed": ngram_case},
     select.select_tree: {
         "tree": select_case(5, 8, 24),
@@ -118,11 +149,30 @@ CASES = {
         "ngram": select_case(3, 4, 24, ngram_len=9),
     },
     commit.commit_path: {"trees": commit_case(2, 3, 7)},
-    gemm.dense_linear: {str(tiling): gemm_case((3,), 70, 301, tiling) for tiling in range(len(gemm.TILINGS))},
-    gemm.scaled_linear: {
-        "int8": gemm_case((2, 9), 70, 300, 1, "int8"),
-        "fp8": gemm_case((130,), 33, 44, 1, "fp8"),
-        "fp8 blocks": gemm_case((1,), 70, 384, 3, "fp8", groups=3),
+    gemm.linear: {
+        "int8": gemm_case((2, 9), 70, 300, kind="int8", normed=True),
+        "fp8": gemm_case((130,), 33, 44, kind="fp8"),
+        "fp8 blocks": gemm_case((1,), 70, 1152, kind="fp8", groups=9),
+        "many tokens": gemm_case((260,), 20, 1100, normed=True, bias=True),
+        **{f"tiling {index}": gemm_case((3,), 70, 1101, index, bias=True) for index in range(len(gemm.TILINGS))},
+    },
+    gemm.linear_logits: {"dense": gemm_case((3,), 272, 96), "int8": gemm_case((3,), 272, 96, kind="int8")},
+    gemm_swiglu.linear_swiglu: {
+        "int8": gemm_case((5,), 2 * 75, 1028, kind="int8", normed=True),
+        "bias": gemm_case((40,), 2 * 192, 96, bias=True),
+        "cublas": gemm_case((5,), 2 * 75, 97, CUBLAS, normed=True),
+    },
+    gemm_add_norm.linear_add_norm: {
+        "int8": gemm_case((5,), 97, 1028, kind="int8", epilogue=add_norm_epilogue),
+        "bias": gemm_case((40,), 200, 96, bias=True, epilogue=add_norm_epilogue),
+    },
+    gemm_rope.linear_rope: {
+        "int8": gemm_case((5,), 7 * 24, 1028, kind="int8", normed=True, epilogue=rope_epilogue(3, 24)),
+        "llama": gemm_case((5,), 4 * 64, 96, bias=True, epilogue=rope_epilogue(2, 64, normed=False)),
+    },
+    gemm_rope.linear_rope_store: {
+        "qwen3": gemm_case((19,), 7 * 24, 1028, normed=True, epilogue=rope_epilogue(3, 24, store=True)),
+        "cublas": gemm_case((5,), 4 * 16, 96, CUBLAS, epilogue=rope_epilogue(2, 16, normed=False, store=True)),
     },
     pack.pack_trees: {
         "trees": pack_case([7, 0, 40, 1], [5, 9, 2, 0], 45),
@@ -132,6 +182,10 @@ CASES = {
     accept.accept: {"trees": accept_case},
 }
 INDIFFERENT_TO_DTYPE = {
+    rotary.rotary_angles,
+    path_examples.path_examples,
+    gather.gather_requests,
+    advance.advance_requests,
     gdn_replay.replay_path,
     edges.score_edges,
     ngram.find_ngram_match,
@@ -154,11 +208,12 @@ FULL_SIZE_CASES = {
         "27b plain": attention_case([1], [2100], 24, 4, 256, page_size=16),
         "27b trees": attention_case([64], [700], 24, 4, 256, page_size=16),
         "27b prefill": attention_case([150], [90], 24, 4, 256, page_size=16, mask="causal", prefill=True),
-        "27b draft": attention_case([16], [8300], 32, 8, 128, page_size=16, mask="causal", window=8192),
     },
+    block_attention.block_attention: {"27b": block_attention_case(16, [8300], 32, 8, 128, window=8192, page_size=16)},
     injection.gated_injection: {
         "8b": injection_case(1, 16, 4096, 1024, 512, scale=0.03),
         "27b": injection_case(5, 16, 5120, 1024, 512, scale=0.03),
+        "many requests": injection_case(33, 8, 256, 128, 128, scale=0.1),
     },
     top_k.top_k: {"8b": top_k_case(VOCABULARY_8B, 16), "27b": top_k_case(VOCABULARY_27B, 16)},
     transition.transition_cache: {
@@ -176,22 +231,23 @@ FULL_SIZE_CASES = {
     ngram.find_ngram_match: {"8b": long_ngram_case(40_960 + 65), "27b": long_ngram_case(262_144 + 400)},
     select.select_tree: {"8b": select_case(15, 16, 64, ngram_len=63), "8b ties": select_case(15, 16, 128, ties=True)},
     commit.commit_path: {"8b": commit_case(2, 8, 128)},
-    gemm.dense_linear: {"8b output": gemm_case((64,), 4096, 4096, 1)},
-    gemm.scaled_linear: {"8b fp8 blocks": gemm_case((1,), 4096, 4096, 3, "fp8", groups=32)},
+    gemm_add_norm.linear_add_norm: {"8b output": gemm_case((64,), 4096, 4096, epilogue=add_norm_epilogue)},
+    gemm.linear: {"8b fp8 blocks": gemm_case((1,), 4096, 4096, kind="fp8", groups=32)},
 }
 """At the sizes of Qwen3-8B, Qwen3.8-27B and their drafters, where the kernels take their largest tiles."""
 
 SLOW_CASES = {
     gdn.gdn_trees: {"27b": gdn_case(GDN_27B, [64, 9], trees=True)},
     gdn_replay.replay_path: {"27b": replay_case(GDN_27B)},
-    gemm.dense_linear: {
-        "8b gate and up": gemm_case((1,), 24576, 4096, 0),
-        "27b down": gemm_case((128,), 5120, 17408, 3),
+    gemm_swiglu.linear_swiglu: {"8b": gemm_case((1,), 24576, 4096, normed=True)},
+    gemm_rope.linear_rope_store: {
+        "8b": gemm_case((64,), 6144, 4096, normed=True, epilogue=rope_epilogue(32, 128, store=True))
     },
-    gemm.scaled_linear: {
+    gemm.linear: {
+        "27b down": gemm_case((128,), 5120, 17408, 3),
         "8b head": head_case(15, VOCABULARY_8B, 4096),
-        "8b prefill": gemm_case((300,), 4096, 12288, 0, "fp8"),
-        "27b down": gemm_case((16,), 5120, 17408, 1, "int8"),
+        "8b prefill": gemm_case((300,), 4096, 12288, kind="fp8"),
+        "27b int8 down": gemm_case((16,), 5120, 17408, kind="int8"),
     },
 }
 """More of those, which take seconds each without a GPU."""

@@ -7,7 +7,7 @@ import random
 
 import torch
 
-from dspine_plugins import accept, edges, gemm, ngram, pack, sample, top_k
+from dspine_plugins import accept, edges, ngram, norm, pack, quantization, sample, top_k
 from dspine_plugins.sample import SamplingMetadata
 
 TOP_K_AND_TOP_P = SamplingMetadata(temperature=1.5, top_k=12, top_p=0.7, min_p=0.01, min_length=100)
@@ -68,15 +68,24 @@ def attention_inputs(dtype, sizes, context_lens, heads, kv_heads, dim, padding=0
     return qkv, kv_cache, table, context_lens, query_ranges, positions, dfs_ranges
 
 
-def attention_case(*sizes, window=0, prefill=False, **options):
-    return lambda dtype: (attention_inputs(dtype, *sizes, **options), {"window": window, "prefill": prefill})
+def attention_case(sizes, *others, window=0, prefill=False, **options):
+    attributes = {"window": window, "prefill": prefill, "nodes": max(sizes)}
+    return lambda dtype: (attention_inputs(dtype, sizes, *others, **options), attributes)
+
+
+def block_attention_case(block, context_lens, *heads, window=0, causal=True, page_size=4):
+    def make(dtype):
+        inputs = attention_inputs(dtype, [block] * len(context_lens), context_lens, *heads, page_size=page_size)
+        return inputs[:4], {"window": window, "causal": causal}
+
+    return make
 
 
 def attention_with_nan_case(dtype):
     inputs = attention_inputs(dtype, [9], [5], 4, 2, 16)
     inputs[0][8] = torch.nan
     inputs[0][6, 6:] = torch.nan  # Only the values are NaN.
-    return inputs, {"window": 0, "prefill": False}
+    return inputs, {"window": 0, "prefill": False, "nodes": 9}
 
 
 def randn(dtype, *shapes, scale=1.0):
@@ -110,8 +119,14 @@ def injection_case(requests, block, hidden, code, rank, scale=0.15):
     def make(dtype):
         hidden_states = randn(dtype, *[(requests, block, hidden)] * 2, scale=3)
         weights = randn(dtype, (code, hidden), (3 * rank, code), (rank,), (hidden, rank), scale=scale)
-        inputs = (*hidden_states, *randn(dtype, (requests, 2 * rank)), *weights, *randn(dtype, (hidden,)))
-        return inputs, {"eps": 1e-2, "norm_eps": 1e-1}
+        inputs = (
+            *hidden_states,
+            randints(9, requests),
+            *randn(dtype, (9, 2 * rank)),
+            *weights,
+            *randn(dtype, (hidden,)),
+        )
+        return inputs, {"eps": 1e-2}
 
     return make
 
@@ -227,16 +242,29 @@ def edges_case(k, confident=False, vocabulary=99):
     return make
 
 
+def path_examples_case(depth, steps, max_depth):
+    def make(dtype):
+        _, candidates = _table(MAX_REQUESTS, depth, 4, 6)
+        features = torch.randn(MAX_REQUESTS, depth, 4, 5, edges.FEATURES)
+        return (features, candidates, randints(6, MAX_REQUESTS, steps)), {"max_depth": max_depth}
+
+    return make
+
+
 def _table(requests, depth, k, vocabulary):
     candidates = top_k.top_k.reference(torch.randn(requests, depth, vocabulary), k=k)
     return (2 * torch.randn(requests, depth, k, k)).log_softmax(-1), candidates
+
+
+def ngram_tables():
+    return sampler_tables()[0], torch.rand(ngram.CASES)
 
 
 def ngram_case(dtype):
     history = randints(6, MAX_REQUESTS, 1100)
     history[1, 1000:1050], history[2, 8], history[3] = history[1, 490:540], 7, torch.arange(1100) % 3
     request = ints([0, 1049, 8, 700, 1, 513]), torch.arange(MAX_REQUESTS).int()
-    return (*_table(MAX_REQUESTS, 5, 4, 6), *request, history, sampler_tables()[0]), {"draft_len": 40}
+    return (*_table(MAX_REQUESTS, 5, 4, 6), *request, history, *ngram_tables()), {"draft_len": 40}
 
 
 def long_ngram_case(width):
@@ -247,7 +275,7 @@ def long_ngram_case(width):
         length = width - 20
         history[1, length - 300 : length - 289] = history[1, length - 10 : length + 1]
         history[1, 5:10] = history[1, length - 4 : length + 1]
-        return (*_table(1, 15, 16, 1000), ints([length]), ints([1]), history, sampler_tables()[0]), {"draft_len": 63}
+        return (*_table(1, 15, 16, 1000), ints([length]), ints([1]), history, *ngram_tables()), {"draft_len": 63}
 
     return make
 
@@ -263,8 +291,8 @@ def select_case(depth, k, nodes, chain=False, ngram_len=0, ties=False):
                 torch.arange(MAX_REQUESTS).int(),
                 randints(k + 2, MAX_REQUESTS, 61),
             )
-            tokens, indices, _, draft_probs = ngram.find_ngram_match.reference(
-                *table, *request, sampler_tables()[0], draft_len=ngram_len
+            tokens, indices, _, draft_probs, _ = ngram.find_ngram_match.reference(
+                *table, *request, *ngram_tables(), draft_len=ngram_len
             )
             ngram_inputs = (
                 tokens,
@@ -297,16 +325,77 @@ def commit_case(*slot_shape):
     return make
 
 
-def gemm_case(batch_shape, outputs, inputs, tiling, kind=None, groups=1):
+def gemm_case(batch_shape, outputs, inputs, tiling=0, kind=None, groups=1, normed=False, bias=False, epilogue=None):
+    """`epilogue` is a function of the dtype and the output's shape, which gives its own inputs and attributes."""
+
     def make(dtype):
-        x, weight = randn(dtype, (*batch_shape, inputs), (outputs, inputs))
-        if kind is None:
-            return (x, weight), {"tiling": tiling}
-        weight[0, 1:] *= 1e-5  # These become subnormal.
-        packed_weight, scales = gemm.quantize(weight, kind)
-        return (x, packed_weight, scales * (1 + torch.rand(outputs, groups))), {"fp8": kind == "fp8", "tiling": tiling}
+        x, weight, biases = randn(dtype, (*batch_shape, inputs), (outputs, inputs), (outputs,))
+        weight /= inputs**0.5
+        scales = squares = None
+        if kind:
+            weight[0, 1:] *= 1e-5  # These become subnormal.
+            weight, scales = quantization.quantize(weight, kind)
+            scales = scales * (1 + torch.rand(outputs, groups))
+        if normed:
+            x, squares = norm.deferred_norm(3 * x, *randn(dtype, (inputs,)))
+        others, attributes = epilogue(dtype, (*batch_shape, outputs)) if epilogue else ((), {})
+        optional = [scales, squares, biases if bias else None]
+        while optional and optional[-1] is None:
+            optional.pop()
+        return (x, weight, *others, *optional), {"eps": 0.1, "fp8": kind == "fp8", "tiling": tiling, **attributes}
 
     return make
+
+
+def add_norm_epilogue(dtype, shape):
+    return randn(dtype, shape, shape[-1:]), {}
+
+
+def rope_epilogue(q_heads, dim, normed=True, store=False):
+    def make(dtype, shape):
+        num_tokens, width = shape
+        inputs = [torch.randn(num_tokens, 2, dim), *(randn(dtype, (dim,), (1, dim)) if normed else (None, None))]
+        if store:
+            slot_mapping = torch.randperm(num_tokens).int() + 2  # Two of them lie in the null page.
+            inputs += torch.zeros(num_tokens, 4, 2, (width // dim - q_heads) // 2, dim, dtype=dtype), slot_mapping
+        return inputs, {"q_heads": q_heads}
+
+    return make
+
+
+def rotary_case(dim, scaled):
+    def make(dtype):
+        frequencies = torch.logspace(0, -6, dim) * torch.randn(dim).sign()
+        return (ints([[0, 1, 77], [4095, 40_959, 1_000_000]]), frequencies, torch.rand(dim) if scaled else None), {}
+
+    return make
+
+
+def embed_block_case(hidden, dim, scaled):
+    def make(dtype):
+        (_, *angles), _ = rotary_case(dim, scaled)(dtype)
+        return (*randn(dtype, (9, hidden)), ints([8, 0, 3]), ints([0, 17, 40_000]), *angles), {
+            "block": 5,
+            "mask_token": 7,
+        }
+
+    return make
+
+
+def gather_case(dtype):
+    context_lens, remaining, max_tree_sizes = ints([0, 5, 38, 7, 9]), ints([0, 3, 9, 0, 1]), ints([0, 64, 64, 64, 1])
+    tables = context_lens, randints(99, 5, 41), randints(99, 5, 1100), remaining, max_tree_sizes
+    return (ints([4, 0, 2, 1, 0, 3]), *tables), {"capacity": 40}
+
+
+def advance_case(dtype):
+    """Its few token ids repeat within a round. Two of its requests are padding."""
+    accept_counts = randints(9, 5, len(accept.AcceptCounts._fields))
+    accept_counts[:, 0] = ints([20, 0, 1, 0, 7])
+    new_tokens = randints(4, 5, 20)
+    accept_counts[1::2], new_tokens[1::2] = 0, 0
+    tables = randints(4, 4, 40), ints([0, 19, 3, 11]), ints([0, 5, 5, 5]), randints(3, 4, 6)
+    return (ints([3, 0, 1, 0, 2]), new_tokens, accept_counts, *tables), {}
 
 
 def head_case(num_tokens, vocabulary, hidden):
@@ -315,6 +404,7 @@ def head_case(num_tokens, vocabulary, hidden):
     def make(dtype):
         packed_weight = torch.empty(vocabulary, hidden // 4, dtype=torch.int32).random_(-(2**31), 2**31)
         return (*randn(dtype, (num_tokens, hidden)), packed_weight, torch.rand(vocabulary, 1)), {
+            "eps": 0.0,
             "fp8": False,
             "tiling": 0,
         }

@@ -5,12 +5,17 @@ import torch
 
 from dspine_plugins.attention import tree_attention
 from dspine_plugins.commit import commit_path
+from dspine_plugins.gemm import linear
+from dspine_plugins.gemm_add_norm import linear_add_norm
+from dspine_plugins.gemm_rope import linear_rope_store
+from dspine_plugins.gemm_swiglu import linear_swiglu
 from dspine_plugins.operator import OPERATORS
 from dspine_plugins.pack import NULL_PAGE
 from dspine_plugins.panel_gemm import panel_linear
 from dspine_plugins.rope import norm_rope_store
 
 from .cases import CASES, FULL_SIZE_CASES, INDIFFERENT_TO_DTYPE, SLOW_CASES, as_tuple, assert_matches, make_case
+from .inputs import add_norm_epilogue, attention_case, gemm_case, rope_epilogue
 
 pytest.importorskip("triton")
 
@@ -76,6 +81,44 @@ def test_tokens_in_the_null_page_write_nothing():
     slot_mapping[1:] = NULL_PAGE * kv_cache.shape[1] + torch.tensor([0, 0, 1, 3])
     norm_rope_store.run_kernel(*inputs, kv_cache, slot_mapping, **attributes)
     assert kv_cache.flatten(0, 1).flatten(1).any(1).nonzero().tolist() == [[slot_mapping[0]]]
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("nodes", [1, 4])
+def test_one_long_request_does_not_leave_a_program_with_much_more_than_the_others_to_read(nodes):
+    """The heads are Qwen3-8B's in number, but narrow."""
+    from tests.emulator.kernels import launching_at_once
+
+    context_lens = [1024] * 31 + [32768]
+    inputs, attributes = attention_case([nodes] * 32, context_lens, 32, 8, 16, page_size=16)(torch.bfloat16)
+    counts = []
+
+    def counting(kernel, grid, arguments):
+        counts.append({})
+        kernel.run(grid, arguments, counts[-1])
+
+    with launching_at_once(counting):
+        tree_attention.run_kernel(*inputs, **attributes)
+    by_program = counts[0]["kv_cache"]
+    print(f"the most that a program reads is {by_program.max() / by_program.mean():.2f} times the mean")
+    assert by_program.sum() == sum(context_lens) * 2 * 8 * 16, "each key and value is read once"
+    assert by_program.max() <= 2 * by_program.mean()
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize("operator", [linear, linear_swiglu, linear_add_norm, linear_rope_store])
+def test_a_gemm_that_is_launched_early_prefetches_only_its_weights(operator):
+    """The emulated GPU fails any kernel that reads or writes before it has waited, in every test."""
+    from tests.emulator.kernels import launching_at_once
+
+    epilogues = {linear_add_norm: add_norm_epilogue, linear_rope_store: rope_epilogue(2, 32, store=True)}
+    inputs, attributes = gemm_case((3,), 128, 2048, normed=True, epilogue=epilogues.get(operator))(torch.bfloat16)
+    launched = []
+    with launching_at_once(lambda kernel, *arguments: (launched.append(kernel), kernel.run(*arguments))):
+        operator.run_kernel(*inputs, **attributes)
+    (kernel,) = launched
+    assert kernel.launched_early
+    assert [kernel.argument_names[index] for index in kernel.prefetches] == ["weight"]
 
 
 def far_away(kv_cache):

@@ -22,12 +22,14 @@ TRITON_KERNEL = """
 import triton
 import triton.language as tl
 
+from dspine_plugins.kernels.synchronization import wait_for_inputs
 from dspine_plugins.launching import Launchable
 
 
 @Launchable
 @triton.jit
-def _scale(x, out, size, factor, BLOCK: tl.constexpr):
+def _scale(x, out, size, factor, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    wait_for_inputs(PDL)
     offs = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     mask = offs < size
     tl.store(out + offs, tl.load(x + offs, mask=mask) * factor, mask=mask)

@@ -16,6 +16,7 @@ from dspine_plugins.accept import AcceptCounts, accept
 from dspine_plugins.attention import tree_attention
 from dspine_plugins.edges import RAW_WEIGHTS, score_edges
 from dspine_plugins.log_sum_exp import log_sum_exp
+from dspine_plugins.ngram import CASES as NGRAM_CASES
 from dspine_plugins.ngram import LONGEST_MATCH, MATCH_LENGTHS, find_ngram_match
 from dspine_plugins.noise import gumbel
 from dspine_plugins.operator import references_only
@@ -75,7 +76,16 @@ def test_a_tree_node_attends_as_its_own_path_would_alone(seed, window):
         torch.float32, [size], [length], 4, 2, 8
     )
     output = tree_attention(
-        qkv, kv_cache, table, context_lens, query_ranges, positions, dfs_ranges, window=window, prefill=False
+        qkv,
+        kv_cache,
+        table,
+        context_lens,
+        query_ranges,
+        positions,
+        dfs_ranges,
+        window=window,
+        prefill=False,
+        nodes=len(qkv),
     )
     context = kv_cache[table[0]].flatten(0, 1)[:length].flatten(1, 2)
     for node in range(size):
@@ -89,7 +99,7 @@ def test_nan_in_one_token_reaches_only_the_tokens_that_attend_to_it():
     seeded(1)
     qkv, *rest, dfs_ranges = attention_inputs(torch.float32, [9], [5], 4, 2, 16)
     qkv[4] = torch.nan
-    harmed = tree_attention(qkv, *rest, dfs_ranges, window=0, prefill=False).isnan().flatten(1).any(1)
+    harmed = tree_attention(qkv, *rest, dfs_ranges, window=0, prefill=False, nodes=len(qkv)).isnan().flatten(1).any(1)
     assert harmed.tolist() == [bool(dfs_ranges[4, 0] <= enter < dfs_ranges[4, 1]) for enter in dfs_ranges[:, 0]]
 
 
@@ -204,8 +214,14 @@ def test_a_drafter_that_knows_the_logits_draws_the_targets_own_token():
 @given(st.lists(st.integers(0, 2), min_size=2, max_size=90))
 def test_an_ngram_draft_continues_the_longest_suffix_at_its_latest_place(text):
     table = torch.zeros(1, 1, 2, 2), ints([[[7, 8]]])
-    tokens, _, cases, _ = find_ngram_match(
-        *table, ints([len(text) - 1]), ints([0]), ints([text]), torch.tensor([SamplingMetadata()]), draft_len=5
+    tokens, _, cases, _, _ = find_ngram_match(
+        *table,
+        ints([len(text) - 1]),
+        ints([0]),
+        ints([text]),
+        torch.tensor([SamplingMetadata()]),
+        torch.rand(NGRAM_CASES),
+        draft_len=5,
     )
     sizes = range(1, LONGEST_MATCH + 1)
     matches = [
@@ -221,7 +237,9 @@ def test_an_ngram_draft_joins_the_tree_without_doubling_a_node_or_inventing_prob
     seeded(seed)
     edges, candidates = torch.randn(1, 3, 4, 4).log_softmax(-1), top_k(torch.randn(1, 3, 6), k=4)
     request = ints([19]), ints([0]), torch.randint(6, (1, 20)).int(), torch.tensor([SamplingMetadata()])
-    ngram_tokens, indices, _, draft_probs = find_ngram_match(edges, candidates, *request, draft_len=12)
+    ngram_tokens, indices, _, draft_probs, _ = find_ngram_match(
+        edges, candidates, *request, torch.rand(NGRAM_CASES), draft_len=12
+    )
     tree = select_tree(
         edges,
         candidates,
@@ -245,8 +263,8 @@ def test_an_ngram_draft_joins_the_tree_without_doubling_a_node_or_inventing_prob
 
 @pytest.mark.parametrize(
     ("operator", "case"),
-    [(sample, "adjustments and grammar"), (log_sum_exp, "tiles"), (gemm.scaled_linear, "int8")],
-    ids=["sample", "log_sum_exp", "scaled_linear"],
+    [(sample, "adjustments and grammar"), (log_sum_exp, "tiles"), (gemm.linear, "int8")],
+    ids=["sample", "log_sum_exp", "linear"],
 )
 def test_a_reference_gives_the_same_in_small_chunks(operator, case, monkeypatch):
     inputs, attributes = make_case(operator, case, torch.float32)

@@ -1,4 +1,4 @@
-"""On a CPU, a token's logprobs have the same bits however it is computed."""
+"""A token's logprobs have the same bits however it is computed."""
 
 import random
 
@@ -39,18 +39,18 @@ def pair(request, tmp_path_factory):
     return Checkpoints.open(TARGET if request.param == "kit" else folder, DRAFTER)
 
 
-def assert_invariant(pair, dtype, prompts, max_tokens, rng):
-    def engine(**options):
-        return load_engine(pair, resolve_config(pair, device="cpu", dtype=dtype, max_batch_size=4, **options), target)[
-            0
-        ]
+def assert_invariant(pair, dtype, prompts, max_tokens, rng, device="cpu"):
+    common = {"device": device, "dtype": dtype, "batch_invariant": True, "max_batch_size": 4}
+
+    def engine(max_num_tokens=512, **options):
+        return load_engine(pair, resolve_config(pair, **common, max_num_tokens=max_num_tokens, **options), target)[0]
 
     def together(engine):
         requests = [submit(engine, prompt, max_tokens=max_tokens, logprobs=3, **sampler) for prompt, sampler in jobs]
         drain(engine)
         return requests
 
-    target = load_target(pair, resolve_config(pair, device="cpu", dtype=dtype))
+    target = load_target(pair, resolve_config(pair, **common))
     jobs = list(zip(prompts, SAMPLERS))
     plain = engine(speculation="off", prefix_cache_tokens=0)
     alone = [run(plain, prompt, max_tokens=max_tokens, logprobs=3, **sampler).logprobs for prompt, sampler in jobs]
@@ -78,6 +78,18 @@ def test_logprobs_have_the_same_bits_however_a_token_is_computed(pair, dtype, se
     assert_invariant(pair, dtype, prompts, 30, rng)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_they_have_on_a_gpu_too(pair, dtype, monkeypatch):
+    """The first two answers cross the end of a tile of keys, and the second that of a segment too."""
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    torch.set_num_threads(1)
+    rng = random.Random(0)
+    lengths = rng.randrange(120, 127), rng.randrange(505, 511), rng.randrange(1, 20)
+    prompts = [[rng.randrange(256) for _ in range(length)] for length in lengths]
+    assert_invariant(pair, dtype, prompts, 14, rng, "cuda")
+
+
 @pytest.mark.hub
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_default_pair_is_invariant(dtype):
@@ -87,9 +99,10 @@ def test_the_default_pair_is_invariant(dtype):
     assert_invariant(pair, dtype, prompts, 10, random.Random(0))
 
 
-def test_a_preempted_request_keeps_its_bits():
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_preempted_request_keeps_its_bits(device):
     def logprobs(**options):
-        engine = kit_engine(dtype="bfloat16", **options)
+        engine = kit_engine(device=device, dtype="bfloat16", max_batch_size=3, max_num_tokens=128, **options)
         requests = [submit(engine, [first, *J], max_tokens=100, logprobs=3) for first in range(3)]
         drain(engine)
         return [request.logprobs for request in requests]

@@ -48,7 +48,7 @@ class ScriptedDrafter:
     def update_context(self, state, seen):
         pass
 
-    def propose(self, state, batch):
+    def propose(self, state, batch, useful_depth):
         nodes = self.depth + 1
         histories = [
             state.tokens[req_index, : length + 1].tolist()
@@ -58,7 +58,7 @@ class ScriptedDrafter:
             [[history[-1], *self.script(history)][:nodes] for history in histories], dtype=torch.int32
         )
         parents = (torch.arange(nodes, dtype=torch.int32) - 1).clamp(min=0).expand_as(tokens)
-        return Tree(tokens, parents, -0.1 * torch.arange(nodes).expand_as(tokens), torch.zeros(len(tokens), dtype=bool))
+        return Tree(tokens, parents, -0.1 * torch.arange(nodes).expand_as(tokens))
 
 
 def counting(history):

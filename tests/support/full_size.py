@@ -8,6 +8,7 @@ from dspine_runtime.checkpoints.target import TargetConfig
 from dspine_runtime.config.decoder import HEAD
 from dspine_runtime.core.limits import Limits
 from dspine_runtime.executor.round import RoundExecutor
+from dspine_runtime.layers.linear import pack_weights
 from dspine_runtime.models.drafters.registry import make_tables, read_block_config
 from dspine_runtime.spec_decode.block_drafter import BlockDrafter, BlockPass
 from dspine_runtime.spec_decode.lm_drafter import LMDrafter
@@ -38,6 +39,7 @@ def full_size_executor(device, speculation="tree", drafts=63, fp8=None, shapes="
     target = target_config.model_class(
         target_config.decoder.quantized("fp8") if fp8 else target_config.decoder, reader(target_config), HEAD
     )
+    pack_weights(target, torch.bfloat16)
     tables = make_tables(draft_config, read, target.head_matrix, target.head.matrix)
     block = BlockPass(draft_config, torch_backend(draft_config, read), target.embedding, tables, limits)
     drafting = Drafting(speculation, drafts, copy_drafts=not chain, calibrate=not chain)

@@ -39,7 +39,7 @@ class HiddenStateRecorder:
     def update_context(self, state: RequestStates, hidden: TargetHiddenStates) -> None:
         self.kv_caches.flatten(0, 2)[hidden.slot_mapping] = torch.stack(hidden.aux_hidden_states, 1).bfloat16()
 
-    def propose(self, state: RequestStates, batch: Batch) -> Tree:
+    def propose(self, state: RequestStates, batch: Batch, useful_depth: int) -> Tree:
         return Tree.without_drafts(batch.anchors)
 
     def read(self, pages: Sequence[int], length: int) -> Tensor:

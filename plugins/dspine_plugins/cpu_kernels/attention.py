@@ -237,7 +237,13 @@ def accepts(inputs: Sequence[Tensor]) -> bool:
 
 @computes_in_float32(except_inputs=[1])
 def launch(
-    inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Sequence[Tensor], *, window: int, prefill: bool
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    workspace: Sequence[Tensor],
+    *,
+    window: int,
+    prefill: bool,
+    nodes: int,
 ) -> None:
     _, kv_cache, page_table = inputs[:3]
     num_tokens, q_heads, head_dim = outputs[0].shape

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from dspine_plugins.injection import TINY
+from dspine_plugins.norm import SQUARES_GROUP
 
 from . import rows
-from .intrinsics import floats, inline, sigmoid
-from .norm import normalize
+from .intrinsics import floats, inline, ints, sigmoid
 from .threads import NUM_TOKENS, Kernel, addresses, as_float, float_argument, next_task, take_arguments
 
 _OUTPUTS_PER_TASK = 32
@@ -59,7 +59,8 @@ def _linear(arguments: Any) -> None:
 
 @Kernel
 def _send_messages(arguments: Any) -> None:
-    before, codes, terms, anchor, bias, gates, messages, block, hidden, code, rank, eps = take_arguments(arguments, 12)
+    others = take_arguments(arguments, 13)
+    before, codes, terms, anchors, parent_table, bias, gates, messages, block, hidden, code, rank, eps = others
     token = next_task(arguments)
     while token < arguments[NUM_TOKENS]:
         gate = gates + 4 * token * rank
@@ -67,7 +68,7 @@ def _send_messages(arguments: Any) -> None:
         factor = _code_factor(before + 4 * token * hidden, hidden, codes + 4 * token * code, code, as_float(eps))
         rows.scale(terms + 12 * token * rank, factor, gate, rank)
         request, position = divmod(token, block)
-        parent_terms = anchor + 8 * request * rank
+        parent_terms = parent_table + 8 * ints(anchors)[request] * rank
         factor = np.float32(1)
         if position > 1:
             parent = token - 1
@@ -82,36 +83,41 @@ def _send_messages(arguments: Any) -> None:
 @Kernel
 def _finish(arguments: Any) -> None:
     """`after` holds the projected messages when this starts."""
-    before, after, norm, normalized, hidden, norm_eps = take_arguments(arguments, 6)
+    before, after, norm, weighted, squares, hidden = take_arguments(arguments, 6)
+    groups = -(-hidden // SQUARES_GROUP)
     token = next_task(arguments)
     while token < arguments[NUM_TOKENS]:
         offset = 4 * token * hidden
         rows.scale(after + offset, root_mean_square(before + offset, hidden), after + offset, hidden)
         rows.add(before + offset, after + offset, after + offset, hidden)
-        normalize(after + offset, norm, normalized + offset, hidden, as_float(norm_eps))
+        for feature in range(hidden):
+            floats(weighted + offset)[feature] = floats(after + offset)[feature] * floats(norm)[feature]
+        for group in range(groups):
+            start = after + offset + 4 * group * SQUARES_GROUP
+            size = min(SQUARES_GROUP, hidden - group * SQUARES_GROUP)
+            floats(squares)[token * groups + group] = rows.dot(start, start, size)
         token = next_task(arguments)
 
 
 def accepts(inputs: Sequence[Tensor]) -> bool:
-    return all(tensor.dtype is torch.float32 for tensor in inputs)
+    x, residual, anchors, *weights = inputs
+    return anchors.dtype is torch.int32 and all(tensor.dtype is torch.float32 for tensor in (x, residual, *weights))
 
 
 def scratch(inputs: Sequence[Tensor], **attributes: float) -> list[tuple[int, torch.dtype]]:
     """These are each token's code, its three terms and the message to it."""
     requests, block, _ = inputs[0].shape
-    num_terms, code = inputs[4].shape
+    num_terms, code = inputs[5].shape
     return [(requests * block * size, torch.float32) for size in (code, num_terms, num_terms // 3)]
 
 
-def launch(
-    inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Sequence[Tensor], *, eps: float, norm_eps: float
-) -> None:
-    x, residual, anchor, read, mix, bias, write, norm = addresses(*inputs)
-    normalized, after, before, gates = addresses(*outputs)
+def launch(inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Sequence[Tensor], *, eps: float) -> None:
+    x, residual, anchors, parent_table, read, mix, bias, write, norm = addresses(*inputs)
+    weighted, squares, after, before, gates = addresses(*outputs)
     codes, terms, messages = addresses(*workspace)
     requests, block, hidden = inputs[0].shape
-    code = inputs[3].shape[0]
-    rank = inputs[5].shape[0]
+    code = inputs[4].shape[0]
+    rank = inputs[6].shape[0]
     num_tokens = requests * block
 
     def linear(source: int, weight: int, out: int, in_features: int, out_features: int) -> None:
@@ -121,9 +127,8 @@ def launch(
     _add.run(x, residual, before, hidden, num_tokens=num_tokens, work_per_token=0)
     linear(before, read, codes, hidden, code)
     linear(codes, mix, terms, code, 3 * rank)
-    tensors = before, codes, terms, anchor, bias, gates, messages
+    tensors = before, codes, terms, anchors, parent_table, bias, gates, messages
     sizes = block, hidden, code, rank
     _send_messages.run(*tensors, *sizes, float_argument(eps), num_tokens=num_tokens, work_per_token=hidden)
     linear(messages, write, after, rank, hidden)
-    tensors_to_finish = before, after, norm, normalized
-    _finish.run(*tensors_to_finish, hidden, float_argument(norm_eps), num_tokens=num_tokens, work_per_token=hidden)
+    _finish.run(before, after, norm, weighted, squares, hidden, num_tokens=num_tokens, work_per_token=hidden)

@@ -35,9 +35,9 @@ def _longest_match(text: Any, last: int) -> tuple[int, int]:
 
 @Kernel
 def _find_match(arguments: Any) -> None:
-    others = take_arguments(arguments, 14)
-    edges, candidates, context_lens, req_indices, history, sampling_metadata = others[:6]
-    tokens, candidate_indices, cases, draft_probs, depth, k, history_width, draft_len = others[6:]
+    others = take_arguments(arguments, 16)
+    edges, candidates, context_lens, req_indices, history, sampling_metadata, case_probs = others[:7]
+    tokens, candidate_indices, cases, draft_probs, copy_probs, depth, k, history_width, draft_len = others[7:]
     request = next_task(arguments)
     while request < arguments[NUM_TOKENS]:
         req_index = ints(req_indices)[request]
@@ -59,6 +59,7 @@ def _find_match(arguments: Any) -> None:
             ints(candidate_indices)[at] = index
             ints(cases)[at] = (mode * _KINDS + kind) * MATCH_LENGTHS + length
             floats(draft_probs)[at] = 0 if kind else np.exp(floats(edges)[(position * k + parent_index) * k + index])
+            floats(copy_probs)[at] = floats(case_probs)[ints(cases)[at]]
             parent_index = index
         request = next_task(arguments)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import accept, sample
 from ..launching import Launchable
 from .common import block_size
+from .synchronization import wait_for_inputs
 
 _NO_TOKEN = tl.constexpr(sample.NO_TOKEN)
 _NUM_COUNTS = tl.constexpr(len(accept.AcceptCounts._fields))
@@ -21,8 +22,10 @@ def _accept(
     req_indices: tl.tensor, remaining: tl.tensor, stops: tl.tensor,
     paths: tl.tensor, emitted: tl.tensor, accept_counts: tl.tensor,
     VOCABULARY: tl.constexpr, STEPS: tl.constexpr, BLOCK_STEPS: tl.constexpr, BLOCK_NODES: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program loads one request's whole tree, and walks down it one emitted token at a time."""
+    wait_for_inputs(PDL)
     request = tl.program_id(0)
     steps = tl.arange(0, BLOCK_STEPS)
     req_index = tl.load(req_indices + request)

@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import pack
 from ..launching import Launchable
 from .common import block_size
+from .synchronization import wait_for_inputs
 
 _NULL_PAGE = tl.constexpr(pack.NULL_PAGE)
 
@@ -19,12 +20,14 @@ def _commit(
     slot_mapping: tl.tensor, kv_caches: tl.tensor, path: tl.tensor, query_ranges: tl.tensor, emitted: tl.tensor,
     final_slots: tl.tensor, num_tokens: tl.tensor, slots_per_layer: tl.tensor,
     STEPS: tl.constexpr, SLOT_SIZE: tl.constexpr, PAGE: tl.constexpr, BLOCK_STEPS: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program moves one slice of the keys and values of one request's path, in one layer.
 
     Going along the path in order is safe in place. A token only moves to the KV slot of an earlier token, which has
     already moved or was rejected.
     """
+    wait_for_inputs(PDL)
     request = tl.program_id(0)
     offs = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     query_start = tl.load(query_ranges + 2 * request)

@@ -6,7 +6,6 @@ import triton.language as tl
 from .. import injection, noise
 from ..sample import SamplingMetadata
 
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _MULTIPLIER_A = tl.constexpr(noise.MULTIPLIERS[0])
 _MULTIPLIER_B = tl.constexpr(noise.MULTIPLIERS[1])
 _LARGEST_UNIFORM = tl.constexpr(noise.LARGEST_UNIFORM)
@@ -22,18 +21,33 @@ def block_size(size: int, limit: int = 1 << 30) -> int:
     return max(16, min(limit, triton.next_power_of_2(size)))
 
 
-def architecture() -> int:
-    """Return the GPU's compute capability, such as 90 for Hopper, or 0 under Triton's interpreter."""
-    return 0 if _INTERPRETED else triton.runtime.driver.active.get_current_target().arch
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """Return acc + a @ b. Float32 operands are multiplied at full precision.
+
+    The inner axis is added to `acc` in order, 16 elements at a time, so the sizes of the tiles change no bit.
+    """
+    return tl.dot(a, b, acc, input_precision="ieee")
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    """Return acc + a @ b. Float32 operands are multiplied at full precision."""
-    if _INTERPRETED:  # The interpreter would multiply the bit patterns of bfloat16.
-        a = a.to(tl.float32)
-        b = b.to(tl.float32)
-    return tl.dot(a, b, acc, input_precision="ieee")
+def ordered_sum(x: tl.tensor, NEIGHBORS: tl.constexpr = 1 << 30) -> tl.tensor:
+    """Sum each row of a matrix in one fixed order. The order of `tl.sum` depends on the layout that Triton chooses.
+
+    The two halves of a row are added until NEIGHBORS columns are left, and then neighbouring columns are.
+    """
+    ROWS: tl.constexpr = x.shape[0]
+    LEVELS: tl.constexpr = _log2(x.shape[1])
+    # The rows go last, or else Triton would pass the sums' layout on to a tile that they scale, and spill that tile.
+    x = tl.trans(x).reshape([2] * LEVELS + [ROWS])
+    for level in tl.static_range(LEVELS):  # Each of these sums has two terms, and so only one possible result.
+        x = tl.sum(x, 0 if 1 << LEVELS - level > NEIGHBORS else LEVELS - level - 1)
+    return x
+
+
+@triton.constexpr_function
+def _log2(size: int) -> int:
+    return size.bit_length() - 1
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import edges
 from ..launching import Launchable
 from .common import INF, gumbel, load_sampling_params, penalize
+from .synchronization import wait_for_inputs
 
 _FILTER_PENALTY = tl.constexpr(edges.FILTER_PENALTY)
 _MIN_LOGPROB = tl.constexpr(edges.MIN_LOGPROB)
@@ -52,9 +53,10 @@ def _score_edges(
     transitions: tl.tensor, confidence: tl.tensor, candidates: tl.tensor, context_lens: tl.tensor,
     req_indices: tl.tensor, weights: tl.tensor, sampling_metadata: tl.tensor, seeds: tl.tensor, bias: tl.tensor,
     counts: tl.tensor, prompt_mask: tl.tensor, scores: tl.tensor, features: tl.tensor,
-    VOCABULARY: tl.constexpr, DEPTH: tl.constexpr, K: tl.constexpr,
+    VOCABULARY: tl.constexpr, DEPTH: tl.constexpr, K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program scores the K children of one parent, at one depth of one request."""
+    wait_for_inputs(PDL)
     table = tl.program_id(0)  # This is request * DEPTH + depth.
     offs_k = tl.arange(0, K)
     parent = table * K + tl.program_id(1)

@@ -1,7 +1,7 @@
 """Gated DeltaNet in three launches: the convolution, the delta rule and the gated norm.
 
-Each launch needs whole heads from the one before. In the delta rule, the tokens are the columns of every dot, because
-warps share a chain of dots by the rows of its result.
+Each launch needs whole heads from the one before. The delta rule is the plain recurrence, one token at a time. So a
+token gets the same bits in a tree as in a chain, and wherever a prompt is cut into chunks.
 """
 
 from collections.abc import Sequence
@@ -13,84 +13,60 @@ from torch import Tensor
 
 from ..gdn import GDNSizes
 from ..launching import Launchable
-from .common import INF, architecture, block_size, load_tile, load_vector, store_tile
-from .gdn_conv import BLOCK_TOKENS, convolve, find_requests, finite_or_zero, store_strided_tile
-from .gdn_replay import advance_conv_state, split_state
+from .common import block_size, load_tile, load_vector, ordered_sum, store_tile
+from .gdn_conv import BLOCK_TOKENS, convolve, find_requests, finite_or_zero
+from .gdn_replay import advance_conv_state, apply_update, split_state
+from .synchronization import wait_for_inputs
 
-_MAX_BLOCK_V = 64
-"""Four warps take 16 value features each. With a smaller block, the warps of a program would repeat the same work."""
-
-
-@triton.jit
-def _dot_transposed(a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """Return a @ b.T for matrices of few rows. The inner axis is split, or else every warp would compute all of it."""
-    PARTS: tl.constexpr = (a.shape[1] + 31) // 32
-    a = a.reshape(a.shape[0], PARTS, a.shape[1] // PARTS)
-    b = b.reshape(b.shape[0], PARTS, b.shape[1] // PARTS)
-    return tl.sum(tl.dot(a.permute(1, 0, 2), b.permute(1, 2, 0), input_precision=PRECISION), 0)
+_BLOCK_V = 8
+"""A step waits for the one before it, so the rows of a state are spread over many programs, each of one warp."""
 
 
 @triton.jit
-def _ancestor_mask(dfs_ranges: tl.tensor, offs_n: tl.tensor, offs_m: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """Return a mask [n, m] that says whether token n is token m or one of its ancestors. It is false from `end` on.
-
-    Without `dfs_ranges`, the tokens form a chain.
-    """
-    if dfs_ranges is None:
-        mask = (offs_n[:, None] <= offs_m[None, :]) & (offs_m < end)[None, :]
-    else:
-        enter_m = tl.load(dfs_ranges + 2 * offs_m, mask=offs_m < end, other=-1)[None, :]
-        enter_n = tl.load(dfs_ranges + 2 * offs_n, mask=offs_n < end, other=0)[:, None]
-        leave_n = tl.load(dfs_ranges + 2 * offs_n + 1, mask=offs_n < end, other=0)[:, None]
-        mask = (enter_n <= enter_m) & (enter_m < leave_n)
-    return mask
+def _load_gates(gates: tl.tuple, token: tl.tensor, TREE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Return a token's write strength and its log-decay, for this program's head."""
+    betas, dts, stride, rate, dt_bias = gates
+    beta = tl.load(betas + token * stride).to(tl.float32)
+    dt = tl.load(dts + token * stride).to(tl.float32)
+    if TREE:
+        beta = finite_or_zero(beta)
+        dt = finite_or_zero(dt)
+    dt += dt_bias
+    return tl.sigmoid(beta), rate * tl.where(dt > 20, dt, tl.log(1 + tl.exp(dt)))
 
 
 @triton.jit
-def _pair_decay(mask: tl.tensor, log_decay_n: tl.tensor, log_decay_m: tl.tensor) -> tl.tensor:
-    """Return the fraction [n, m] of token n's update that is left at token m, or 0 where `mask` is false."""
-    return tl.exp(tl.where(mask, log_decay_m[None, :] - log_decay_n[:, None], -INF))
-
-
-@triton.jit
-def _invert(system: tl.tensor, count: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """Invert the identity plus the strict upper triangle of `system`, of which only the first `count` rows matter.
-
-    Inverted blocks on the diagonal are joined in pairs. Each step holds parts of the true inverse, which are small,
-    whereas the powers in a Neumann series grow like binomial coefficients when keys repeat.
-    """
-    index = tl.arange(0, system.shape[0])
-    # Entry (i, j) lies in a diagonal block of size s, a power of two, exactly when i ^ j < s.
-    distance = tl.where(index[:, None] <= index[None, :], index[:, None] ^ index[None, :], -1)
-    inverse = tl.where(distance == 0, 1.0, tl.where(distance == 1, -system, 0.0))
-    size = 2
-    while size < count:
-        off_diagonal = tl.where((size <= distance) & (distance < 2 * size), -system, 0.0)
-        off_diagonal = tl.dot(inverse, off_diagonal, input_precision=PRECISION)
-        inverse = tl.dot(off_diagonal, inverse, inverse, input_precision=PRECISION)
-        size *= 2
-    return inverse
+def _step(
+    h: tl.tensor, vectors: tl.tuple, token: tl.tensor, beta: tl.tensor, log_decay: tl.tensor, offs_v: tl.tensor,
+    KEY_DIM: tl.constexpr, DIM: tl.constexpr, CHANNELS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """Advance the rows `offs_v` of a state past one token. Return them, the token's update, and its output."""
+    queries, keys, values = vectors
+    offs_k = tl.arange(0, h.shape[1])
+    q = load_vector(queries + token * CHANNELS, offs_k, KEY_DIM)
+    k = load_vector(keys + token * CHANNELS, offs_k, KEY_DIM)
+    v = load_vector(values + token * CHANNELS, offs_v, DIM)
+    update = beta * (v - tl.exp(log_decay) * ordered_sum(h * k[None, :]))
+    h = apply_update(h, log_decay, update, k)
+    return h, update, ordered_sum(h * q[None, :])
 
 
 @Launchable
 @triton.jit
 def _delta_rule(
     projected: tl.tensor, rates: tl.tensor, state: tl.tensor, query_ranges: tl.tensor, req_indices: tl.tensor,
-    dfs_ranges: tl.tensor, log: tl.tensor, convolved: tl.tensor, not_finite: tl.tensor, attended: tl.tensor,
+    parents: tl.tensor, dfs_ranges: tl.tensor, log: tl.tensor, convolved: tl.tensor, not_finite: tl.tensor,
+    attended: tl.tensor,
     KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
-    CHANNELS: tl.constexpr, PROJECTED: tl.constexpr, STATE: tl.constexpr, LOG: tl.constexpr, PRECISION: tl.constexpr,
-    BLOCK_NODES: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr,
-    BLOCK_C: tl.constexpr,
+    CHANNELS: tl.constexpr, PROJECTED: tl.constexpr, STATE: tl.constexpr, LOG: tl.constexpr,
+    BLOCK_NODES: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_C: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one request, and BLOCK_V value features of one head's recurrent state `h`, which it reads once.
 
-    It solves for the updates of BLOCK_M tokens at a time. In a chain, `h` then advances past those tokens. In a tree,
-    `h` stays as it is, and later tokens read the updates of earlier ones from the log.
-
     HEADS and DIM describe the values. PROJECTED, STATE and LOG are the widths of the tensors with those names.
     """
+    wait_for_inputs(PDL)
     KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
-    TREE: tl.constexpr = dfs_ranges is not None
     head = tl.program_id(0) % HEADS
     request = tl.program_id(1)
     query_start = tl.load(query_ranges + 2 * request)
@@ -98,80 +74,61 @@ def _delta_rule(
     state += tl.load(req_indices + request).to(tl.int64) * STATE
     if query_start >= query_end:
         return
-    range_m = tl.arange(0, BLOCK_M)
     offs_k = tl.arange(0, BLOCK_K)
-    range_v = tl.arange(0, BLOCK_V)
-    start_v = tl.program_id(0) // HEADS * BLOCK_V
-    offs_v = start_v + range_v
-    h_ptr = state + (head * DIM + start_v) * KEY_DIM
-    h = load_tile(h_ptr, range_v, offs_v < DIM, offs_k, KEY_DIM, KEY_DIM)
-    q_ptr = convolved + head // (HEADS // KEY_HEADS) * KEY_DIM
-    beta_ptr = projected + PROJECTED - 2 * HEADS + head
-    rate = tl.load(rates + head)
-    dt_bias = tl.load(rates + HEADS + head)
+    offs_v = tl.program_id(0) // HEADS * BLOCK_V + tl.arange(0, BLOCK_V)
+    mask_v = offs_v < DIM
+    h = load_tile(state, head * DIM + offs_v, mask_v, offs_k, KEY_DIM, KEY_DIM)
+    queries = convolved + head // (HEADS // KEY_HEADS) * KEY_DIM
+    vectors = queries, queries + KEYS, convolved + 2 * KEYS + head * DIM
+    betas = projected + PROJECTED - 2 * HEADS + head
+    gates = betas, betas + HEADS, PROJECTED, tl.load(rates + head), tl.load(rates + HEADS + head)
+    attended += head * DIM + offs_v
 
-    # Addresses that were hoisted out of this loop would spill registers.
-    for start_m in tl.range(query_start, query_end, BLOCK_M, disable_licm=True):
-        offs_m = start_m + range_m
-        mask_m = offs_m < query_end
-        # The decay is summed over the tokens since `h` last advanced, which in a tree are all of them.
-        nodes = query_start + tl.arange(0, BLOCK_NODES) if TREE else offs_m
-        beta = tl.load(beta_ptr + offs_m * PROJECTED, mask=mask_m, other=0.0).to(tl.float32)
-        dt = tl.load(beta_ptr + HEADS + nodes * PROJECTED, mask=nodes < query_end, other=0.0).to(tl.float32)
-        if TREE:
-            beta = finite_or_zero(beta)
-            dt = finite_or_zero(dt)
-        beta = tl.sigmoid(beta)[None, :]
-        dt += dt_bias
-        step_log_decay = rate * tl.where(dt > 20, dt, tl.log(1 + tl.exp(dt)))
-        ancestors = _ancestor_mask(dfs_ranges, nodes, offs_m, query_end)
-        log_decay = tl.sum(tl.where(ancestors, step_log_decay[:, None], 0.0), 0)
-
-        k = load_tile(q_ptr + KEYS + start_m * CHANNELS, range_m, mask_m, offs_k, KEY_DIM, CHANNELS)
-        q = load_tile(q_ptr + start_m * CHANNELS, range_m, mask_m, offs_k, KEY_DIM, CHANNELS)
-        v = tl.trans(load_tile(convolved + 2 * KEYS + head * DIM, offs_m, mask_m, offs_v, DIM, CHANNELS))
-        decay = _pair_decay(_ancestor_mask(dfs_ranges, offs_m, offs_m, query_end), log_decay, log_decay)
-        errors = v - tl.exp(log_decay)[None, :] * tl.dot(h, tl.trans(k), input_precision=PRECISION)
-        acc = tl.exp(log_decay)[None, :] * tl.dot(h, tl.trans(q), input_precision=PRECISION)
-        system = beta * decay * _dot_transposed(k, k, PRECISION)
-        weights = decay * _dot_transposed(k, q, PRECISION)
-        if TREE:
-            bad_ancestors = ancestors & (tl.load(not_finite + nodes, mask=nodes < query_end, other=0) > 0)[:, None]
-            acc += tl.sum(tl.where(bad_ancestors, float("nan"), 0.0), 0)[None, :]
-            updates_ptr = log + CHANNELS + KEYS + head * DIM
-            log_decay_ptr = log + LOG - HEADS + head
-            for start_n in range(query_start, start_m, BLOCK_M):
-                offs_n = start_n + range_m
-                mask_n = offs_n < start_m
-                k_n = load_tile(q_ptr + KEYS + start_n * CHANNELS, range_m, mask_n, offs_k, KEY_DIM, CHANNELS)
-                updates_n = tl.trans(load_tile(updates_ptr, offs_n, mask_n, offs_v, DIM, LOG))
-                log_decay_n = tl.load(log_decay_ptr + offs_n * LOG, mask=mask_n, other=0.0)
-                decay_n = _pair_decay(_ancestor_mask(dfs_ranges, offs_n, offs_m, query_end), log_decay_n, log_decay)
-                system_n = -decay_n * _dot_transposed(k_n, k, PRECISION)
-                errors = tl.dot(updates_n, system_n, errors, input_precision=PRECISION)
-                weights_n = decay_n * _dot_transposed(k_n, q, PRECISION)
-                acc = tl.dot(updates_n, weights_n, acc, input_precision=PRECISION)
-        inverse = _invert(system, tl.minimum(query_end - start_m, BLOCK_M), PRECISION)
-        updates = tl.dot(beta * errors, inverse, input_precision=PRECISION)
-        acc = tl.dot(updates, weights, acc, input_precision=PRECISION)
-        store_tile(attended, offs_m * HEADS + head, mask_m, offs_v, DIM, tl.trans(acc))
-
-        if TREE:
-            store_strided_tile(updates_ptr, offs_m, mask_m, offs_v, DIM, LOG, tl.trans(updates))
-            # Every program of this head stores the same decays, because each one reads them back without waiting.
-            tl.store(log_decay_ptr + offs_m * LOG, log_decay, mask=mask_m)
-            tl.store(log_decay_ptr - HEADS + nodes * LOG, step_log_decay, mask=nodes < query_end)
-            tl.debug_barrier()
-        else:
-            last_log_decay = tl.sum(tl.where(mask_m, step_log_decay, 0.0))
-            updates *= tl.exp(last_log_decay - log_decay)[None, :]
-            h = tl.dot(updates, k, h * tl.exp(last_log_decay), input_precision=PRECISION)
-
-    if not TREE:
-        store_tile(h_ptr, range_v, offs_v < DIM, offs_k, KEY_DIM, h)
+    if dfs_ranges is None:
+        for token in tl.range(query_start, query_end, num_stages=3):
+            beta, log_decay = _load_gates(gates, token, TREE=False)
+            h, _, output = _step(h, vectors, token, beta, log_decay, offs_v, KEY_DIM, DIM, CHANNELS)
+            tl.store(attended + token * HEADS * DIM, output, mask=mask_v)
+        store_tile(state, head * DIM + offs_v, mask_v, offs_k, KEY_DIM, h)
         conv_state = state + HEADS * DIM * KEY_DIM
         conv_inputs = projected + query_start * PROJECTED
         advance_conv_state(conv_state, conv_inputs, None, query_end - query_start, WIDTH, CHANNELS, PROJECTED, BLOCK_C)
+    else:
+        nodes = query_start + tl.arange(0, BLOCK_NODES)
+        enter = tl.load(dfs_ranges + 2 * nodes, mask=nodes < query_end, other=-1)
+        leave = tl.load(dfs_ranges + 2 * nodes + 1, mask=nodes < query_end, other=-1)
+        has_nan = tl.load(not_finite + nodes, mask=nodes < query_end, other=0)
+        updates = log + CHANNELS + KEYS + head * DIM
+        first_h = h
+        previous = query_start + 0
+        path_log_decay = 0.0
+        # A depth-first walk carries `h` down each branch. After a leaf, it replays the next node's ancestors.
+        for time in range(query_end - query_start):
+            token = tl.max(tl.where(enter == time, nodes, 0))
+            on_path = ((enter <= time) & (time < leave)).to(tl.int32)
+            if tl.load(parents + token) != previous:
+                tl.debug_barrier()  # Threads read updates that others have logged.
+                h = first_h
+                path_log_decay = 0.0
+                path_so_far = tl.cumsum(on_path, 0)
+                for depth in range(tl.sum(on_path) - 1):
+                    ancestor = query_start + tl.sum((path_so_far <= depth).to(tl.int32))
+                    _, log_decay = _load_gates(gates, ancestor, TREE=True)
+                    update = load_vector(updates + ancestor * LOG, offs_v, DIM)
+                    k = load_vector(queries + KEYS + ancestor * CHANNELS, offs_k, KEY_DIM)
+                    h = apply_update(h, log_decay, update, k)
+                    path_log_decay += log_decay
+            beta, log_decay = _load_gates(gates, token, TREE=True)
+            h, update, output = _step(h, vectors, token, beta, log_decay, offs_v, KEY_DIM, DIM, CHANNELS)
+            path_log_decay += log_decay
+            previous = token
+
+            output = tl.where(tl.max(on_path * has_nan) > 0, float("nan"), output)
+            tl.store(attended + token * HEADS * DIM, output, mask=mask_v)
+            tl.store(updates + token * LOG + offs_v, update, mask=mask_v)
+            decays = log + (token + 1) * LOG - 2 * HEADS + head
+            tl.store(decays, log_decay, mask=tl.program_id(0) < HEADS)
+            tl.store(decays + HEADS, path_log_decay, mask=tl.program_id(0) < HEADS)
 
 
 @Launchable
@@ -180,9 +137,10 @@ def _gated_norm(
     attended: tl.tensor, projected: tl.tensor, norm: tl.tensor, query_ranges: tl.tensor, out: tl.tensor,
     num_requests: tl.tensor, num_tokens: tl.tensor, eps: tl.tensor,
     HEADS: tl.constexpr, DIM: tl.constexpr, CHANNELS: tl.constexpr, PROJECTED: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program applies the RMS norm and the SiLU gate to one head of BLOCK_M tokens. Padding gets zeros."""
+    wait_for_inputs(PDL)
     offs_m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
     head = tl.program_id(1)
     offs_d = tl.arange(0, BLOCK_D)
@@ -214,14 +172,11 @@ def launch(
     num_requests = len(query_ranges)
     convolve(sizes, projected, conv, state, query_ranges, req_indices, parents, log, convolved, not_finite)
 
-    programs, blocks = split_state(sizes, _MAX_BLOCK_V)
-    precision = "tf32" if projected.element_size() == 2 else "ieee"
-    # Hopper's tensor cores need no registers for their operands, so fewer warps hold the same tiles.
-    num_warps = 4 if architecture() == 90 else 8
+    programs, blocks = split_state(sizes, _BLOCK_V)
     _delta_rule[programs, num_requests](
-        projected, rates, state, query_ranges, req_indices, dfs_ranges, log, *workspace,
+        projected, rates, state, query_ranges, req_indices, parents, dfs_ranges, log, *workspace,
         *sizes, sizes.channels, projected_width, state.shape[1], sum(sizes.log_parts),
-        precision, block_size(nodes), BLOCK_TOKENS, *blocks, num_warps=num_warps, num_stages=1,
+        block_size(nodes), *blocks, num_warps=1,
     )  # fmt: skip
     _gated_norm[triton.cdiv(num_tokens, BLOCK_TOKENS), sizes.value_heads](
         attended, projected, norm, query_ranges, *outputs, num_requests, num_tokens, eps,

@@ -6,27 +6,18 @@ from torch import Tensor
 
 from .. import gdn
 from ..launching import Launchable
-from .common import BLOCK_REQUESTS, INF, block_size, load_vector
+from .common import BLOCK_REQUESTS, INF, block_size, load_vector, ordered_sum
+from .synchronization import wait_for_inputs
 
 BLOCK_TOKENS = 16
-"""The GDN kernels take this many tokens at a time, which is the fewest that `tl.dot` accepts."""
+"""A program of the convolution or of the gated norm takes this many tokens."""
 _L2_NORM_EPS = tl.constexpr(gdn.L2_NORM_EPS)
 
 
 @triton.jit
 def finite_or_zero(x: tl.tensor) -> tl.tensor:
-    """Replace NaN and infinity with 0. In a dot over a tree, 0 * NaN would carry a token's NaN to non-descendants."""
+    """Replace NaN and infinity with 0. A tree's NaN is put back in the outputs of the tokens that follow from it."""
     return tl.where(tl.abs(x) < INF, x, 0.0)
-
-
-@triton.jit
-def store_strided_tile(
-    matrix: tl.tensor, offs_m: tl.tensor, mask_m: tl.tensor, offs_n: tl.tensor, N: tl.constexpr, STRIDE: tl.constexpr,
-    values: tl.tensor,
-) -> None:  # fmt: skip
-    """Store `values` like `store_tile`, but in N columns of a float32 matrix that has STRIDE columns."""
-    pointers = matrix + offs_m[:, None] * STRIDE + offs_n[None, :]
-    tl.store(pointers, values, mask=mask_m[:, None] & (offs_n < N)[None, :])
 
 
 @triton.jit
@@ -61,12 +52,14 @@ def _convolve(
     num_requests: tl.tensor, num_tokens: tl.tensor,
     KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
     PROJECTED: tl.constexpr, STATE: tl.constexpr, LOG: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program convolves one query, key or value head of BLOCK_M tokens.
 
     For trees, BLOCK_M more programs follow the heads, and each checks whether one token's whole input is finite.
     HEADS and DIM describe the values. PROJECTED, STATE and LOG are the widths of the tensors with those names.
     """
+    wait_for_inputs(PDL)
     KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
     CHANNELS: tl.constexpr = 2 * KEYS + HEADS * DIM
     start_m = tl.program_id(0) * BLOCK_M
@@ -111,7 +104,7 @@ def _convolve(
             source = tl.load(parents + source, mask=mask_m & (source > query_start), other=source - 1)
     acc *= tl.sigmoid(acc)
     if not is_value:
-        scale = tl.rsqrt(tl.sum(acc * acc, 1) + _L2_NORM_EPS) * tl.where(head < KEY_HEADS, KEY_DIM**-0.5, 1.0)
+        scale = tl.rsqrt(ordered_sum(acc * acc) + _L2_NORM_EPS) * tl.where(head < KEY_HEADS, KEY_DIM**-0.5, 1.0)
         acc *= scale[:, None]
 
     tl.store(convolved + offs_m[:, None] * CHANNELS + offs_c[None, :], acc, mask=mask)

@@ -11,10 +11,16 @@ from torch import Tensor
 
 from ..gdn import GDNSizes
 from ..launching import Launchable
-from .common import block_size, dot, load_tile, store_tile
-from .gdn_conv import BLOCK_TOKENS
+from .common import block_size, load_tile, load_vector, store_tile
+from .synchronization import wait_for_inputs
 
-_MAX_BLOCK_V = 32
+_BLOCK_V = 32
+
+
+@triton.jit
+def apply_update(h: tl.tensor, log_decay: tl.tensor, update: tl.tensor, k: tl.tensor) -> tl.tensor:
+    """Decay some rows of a recurrent state, and add one token's update. All the kernels do it this one way."""
+    return tl.fma(update[:, None], k[None, :], h * tl.exp(log_decay))
 
 
 @triton.jit
@@ -45,12 +51,13 @@ def _replay(
     num_tokens: tl.tensor, max_requests: tl.tensor, steps: tl.tensor,
     KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr, STATE: tl.constexpr, LOG: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_C: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, BLOCK_C: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program advances BLOCK_V value features of one head's recurrent state `h`, for one layer of one request.
 
     HEADS and DIM describe the values. STATE and LOG are the widths of `states` and `logs`.
     """
+    wait_for_inputs(PDL)
     head = tl.program_id(0) % HEADS
     layer = tl.program_id(1).to(tl.int64)
     request = tl.program_id(2)
@@ -63,27 +70,21 @@ def _replay(
     state = states + (layer * max_requests + tl.load(req_indices + request)) * STATE
     k_ptr = log + CHANNELS + head // (HEADS // KEY_HEADS) * KEY_DIM
     updates_ptr = log + CHANNELS + KEY_HEADS * KEY_DIM + head * DIM
-    log_decay_ptr = log + LOG - HEADS + head
+    log_decay_ptr = log + LOG - 2 * HEADS + head
     path += request * steps
 
-    last_log_decay = tl.load(log_decay_ptr + tl.load(path + count - 1) * LOG)
-    h = load_tile(state, head * DIM + offs_v, offs_v < DIM, offs_k, KEY_DIM, KEY_DIM) * tl.exp(last_log_decay)
-    for start_m in range(0, count, BLOCK_M):
-        offs_m = start_m + tl.arange(0, BLOCK_M)
-        mask_m = offs_m < count
-        tokens = tl.load(path + offs_m, mask=mask_m, other=0)
-        log_decay = tl.load(log_decay_ptr + tokens * LOG, mask=mask_m, other=last_log_decay)
-        decay = tl.exp(last_log_decay - log_decay)
-        updates = load_tile(updates_ptr, tokens, mask_m, offs_v, DIM, LOG) * decay[:, None]
-        h = dot(tl.trans(updates), load_tile(k_ptr, tokens, mask_m, offs_k, KEY_DIM, LOG), h)
+    h = load_tile(state, head * DIM + offs_v, offs_v < DIM, offs_k, KEY_DIM, KEY_DIM)
+    for step in range(count):
+        entry = tl.load(path + step) * LOG
+        update = load_vector(updates_ptr + entry, offs_v, DIM)
+        h = apply_update(h, tl.load(log_decay_ptr + entry), update, load_vector(k_ptr + entry, offs_k, KEY_DIM))
     store_tile(state, head * DIM + offs_v, offs_v < DIM, offs_k, KEY_DIM, h)
     advance_conv_state(state + HEADS * DIM * KEY_DIM, log, path, count, WIDTH, CHANNELS, LOG, BLOCK_C)
 
 
-def split_state(sizes: GDNSizes, max_block_v: int) -> tuple[int, tuple[int, int, int]]:
+def split_state(sizes: GDNSizes, block_v: int) -> tuple[int, tuple[int, int, int]]:
     """Return how many programs share one request's state, and their BLOCK_K, BLOCK_V and BLOCK_C."""
     block_k = block_size(sizes.key_dim)
-    block_v = block_size(sizes.value_dim, max_block_v)
     programs = sizes.value_heads * triton.cdiv(sizes.value_dim, block_v)
     block_c = block_size(triton.cdiv(sizes.channels, programs))
     return programs, (block_k, block_v, block_c)
@@ -95,8 +96,8 @@ def launch(inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Seque
     _, max_requests, state_width = states.shape
     num_requests, steps = path.shape
     sizes = GDNSizes(**attributes)
-    programs, blocks = split_state(sizes, _MAX_BLOCK_V)
+    programs, blocks = split_state(sizes, _BLOCK_V)
     _replay[programs, num_layers, num_requests](
         *inputs, num_tokens, max_requests, steps,
-        *sizes, sizes.channels, state_width, log_width, BLOCK_TOKENS, *blocks, num_stages=1,
+        *sizes, sizes.channels, state_width, log_width, *blocks, num_stages=1,
     )  # fmt: skip

@@ -1,7 +1,7 @@
-"""Gated injection in four launches: read, gate, write and norm. Each needs whole vectors from the one before.
+"""Gated injection in three launches: read, gate and write. Each needs whole vectors from the one before.
 
 Both normalisations commute with the GEMM that follows them, so they are applied to its result and need no launch.
-Tiles are small because a draft block has few tokens, and it takes many programs to use the full memory bandwidth.
+With few tokens the tiles are small, because it takes many programs to use the full memory bandwidth.
 """
 
 from collections.abc import Sequence
@@ -12,8 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ..launching import Launchable
-from . import norm
+from ..norm import SQUARES_GROUP
 from .common import block_size, dot, load_tile, load_vector, root_mean_square, store_tile
+from .norm import add_and_defer_norm
+from .synchronization import wait_for_inputs
 
 
 @triton.jit
@@ -29,11 +31,13 @@ def _read(
     x: tl.tensor, residual: tl.tensor, read: tl.tensor, before: tl.tensor, scales: tl.tensor, codes: tl.tensor,
     num_tokens: tl.tensor, eps: tl.tensor,
     HIDDEN: tl.constexpr, CODE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program computes one tile of the codes from x + residual.
 
     The programs of the first tile of features also store that sum in `before`, and its root mean square in `scales`.
     """
+    wait_for_inputs(PDL)
     offs_m, mask_m, offs_n = _tile_offsets(num_tokens, BLOCK_M, BLOCK_N)
     store_mask = offs_m < tl.where(tl.program_id(1) == 0, num_tokens, 0)
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
@@ -55,12 +59,13 @@ def _read(
 @Launchable
 @triton.jit(do_not_specialize=["num_tokens"])
 def _gate(
-    codes: tl.tensor, anchor: tl.tensor, mix: tl.tensor, bias: tl.tensor, gates: tl.tensor, messages: tl.tensor,
-    num_tokens: tl.tensor, eps: tl.tensor,
+    codes: tl.tensor, anchors: tl.tensor, parent_table: tl.tensor, mix: tl.tensor, bias: tl.tensor, gates: tl.tensor,
+    messages: tl.tensor, num_tokens: tl.tensor, eps: tl.tensor,
     DRAFT_BLOCK: tl.constexpr, CODE: tl.constexpr, RANK: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program computes one tile of the gate terms and the messages, from each token's code and its parent's."""
+    wait_for_inputs(PDL)
     offs_m, mask_m, offs_n = _tile_offsets(num_tokens, BLOCK_M, BLOCK_N)
     position = offs_m % DRAFT_BLOCK
     mask_n = offs_n < RANK
@@ -84,13 +89,13 @@ def _gate(
     gate *= (CODE**0.5 / (tl.sqrt(squares) + eps))[:, None]
     parent_scale = tl.where(position > 1, CODE**0.5 / (tl.sqrt(parent_squares) + eps), 0.0)[:, None]
 
-    # The parent's terms for position 1 come from `anchor`. Position 0 has no parent, so its message stays 0.
-    request = offs_m // DRAFT_BLOCK
+    # The parent's terms for position 1 come from the table. Position 0 has no parent, so its message stays 0.
     follows_anchor = mask_m & (position == 1)
+    anchor = tl.load(anchors + offs_m // DRAFT_BLOCK, mask=follows_anchor, other=0).to(tl.int64)
     parent_gate *= parent_scale
-    parent_gate += load_tile(anchor, request, follows_anchor, offs_n, RANK, 2 * RANK).to(tl.float32)
+    parent_gate += load_tile(parent_table, anchor, follows_anchor, offs_n, RANK, 2 * RANK).to(tl.float32)
     value *= parent_scale
-    value += load_tile(anchor + RANK, request, follows_anchor, offs_n, RANK, 2 * RANK).to(tl.float32)
+    value += load_tile(parent_table + RANK, anchor, follows_anchor, offs_n, RANK, 2 * RANK).to(tl.float32)
     store_tile(gates, offs_m, mask_m, offs_n, RANK, gate)
     message = tl.sigmoid(gate + parent_gate + load_vector(bias, offs_n, RANK)[None, :]) * value
     store_tile(messages, offs_m, mask_m, offs_n, RANK, message)
@@ -99,11 +104,13 @@ def _gate(
 @Launchable
 @triton.jit(do_not_specialize=["num_tokens"])
 def _write(
-    messages: tl.tensor, write: tl.tensor, before: tl.tensor, scales: tl.tensor, after: tl.tensor,
-    num_tokens: tl.tensor,
+    messages: tl.tensor, write: tl.tensor, before: tl.tensor, scales: tl.tensor, norm: tl.tensor,
+    weighted: tl.tensor, squares: tl.tensor, after: tl.tensor, num_tokens: tl.tensor,
     HIDDEN: tl.constexpr, RANK: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program projects the messages to one tile of the residual, scales them and adds them to it."""
+    wait_for_inputs(PDL)
     offs_m, mask_m, offs_n = _tile_offsets(num_tokens, BLOCK_M, BLOCK_N)
     acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for start_k in range(0, RANK, BLOCK_K):
@@ -112,40 +119,39 @@ def _write(
         message = load_tile(messages, offs_m, mask_m, offs_k, RANK, RANK)
         acc = dot(message, tl.trans(weights), acc)
     acc *= tl.load(scales + offs_m, mask=mask_m, other=0.0)[:, None]
-    acc += load_tile(before, offs_m, mask_m, offs_n, HIDDEN, HIDDEN).to(tl.float32)
-    store_tile(after, offs_m, mask_m, offs_n, HIDDEN, acc)
+    add_and_defer_norm(acc, offs_m, mask_m, tl.program_id(1) * BLOCK_N, before, norm, weighted, squares, after, HIDDEN)
 
 
-def scratch(inputs: Sequence[Tensor], *, eps: float, norm_eps: float) -> list[tuple[int, torch.dtype]]:
-    x, _, _, read, _, bias, _, _ = inputs
+def scratch(inputs: Sequence[Tensor], *, eps: float) -> list[tuple[int, torch.dtype]]:
+    x, _, _, _, read, _, bias, _, _ = inputs
     num_tokens = x.shape[0] * x.shape[1]
     return [(num_tokens, torch.float32), (num_tokens * len(read), x.dtype), (num_tokens * len(bias), x.dtype)]
 
 
-def launch(
-    inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Sequence[Tensor], *, eps: float, norm_eps: float
-) -> None:
-    x, residual, anchor, read, mix, bias, write, norm_weight = inputs
-    normed, after, before, gates = outputs
+def launch(inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Sequence[Tensor], *, eps: float) -> None:
+    x, residual, anchors, parent_table, read, mix, bias, write, norm = inputs
+    weighted, squares, after, before, gates = outputs
     scales, codes, messages = workspace
     num_requests, draft_block, hidden = x.shape
     code = len(read)
     rank = len(bias)
     num_tokens = num_requests * draft_block
-    block_m = 16
+    is_16bit = x.element_size() == 2
+    block_m = 64 if num_tokens > 256 and is_16bit else 16
     block_n = 16 if num_tokens <= 64 else 64
     block_k = (256 if num_tokens <= 64 else 128) // x.element_size()
     grid_m = triton.cdiv(num_tokens, block_m)
     _read[grid_m, triton.cdiv(code, block_n)](
         x, residual, read, before, scales, codes, num_tokens, eps,
-        hidden, code, block_m, block_n, block_size(hidden, 2 * block_k),
+        hidden, code, block_m, block_n, block_size(hidden, 2 * block_k if block_m == 16 else block_k),
     )  # fmt: skip
     _gate[grid_m, triton.cdiv(rank, block_n)](
-        codes, anchor, mix, bias, gates, messages, num_tokens, eps,
+        codes, anchors, parent_table, mix, bias, gates, messages, num_tokens, eps,
         draft_block, code, rank, block_m, block_n, block_size(code, block_k),
+        num_warps=4 if block_m == 16 else 8, num_stages=3 if block_m == 16 else 2,
     )  # fmt: skip
-    _write[grid_m, triton.cdiv(hidden, 2 * block_n)](
-        messages, write, before, scales, after, num_tokens,
-        hidden, rank, block_m, 2 * block_n, block_size(rank, block_k),
+    write_block_n = max(2 * block_n, SQUARES_GROUP)
+    _write[grid_m, triton.cdiv(hidden, write_block_n)](
+        messages, write, before, scales, norm, weighted, squares, after, num_tokens,
+        hidden, rank, block_m, write_block_n, block_size(rank, block_k),
     )  # fmt: skip
-    norm.launch((after, norm_weight), (normed,), (), eps=norm_eps)

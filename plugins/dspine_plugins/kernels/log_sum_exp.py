@@ -9,14 +9,19 @@ from torch import Tensor
 
 from ..launching import Launchable
 from .common import INF, block_size
+from .synchronization import wait_for_inputs
 
 _LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
 
 
 @Launchable
 @triton.jit
-def _log_sum_exp(logits: tl.tensor, out: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _log_sum_exp(
+    logits: tl.tensor, out: tl.tensor, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:  # fmt: skip
     """A program reduces one token's logits."""
+    wait_for_inputs(PDL)
     token_logits = logits + tl.program_id(0).to(tl.int64) * VOCABULARY
     m_i = -_LARGEST  # The running maximum stays finite, so that subtracting it from an infinite logit gives no NaN.
     l_i = tl.zeros((BLOCK,), tl.float32)

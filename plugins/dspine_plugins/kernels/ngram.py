@@ -1,4 +1,4 @@
-"""N-gram matching in two launches. The first searches each tile of the text, and the second follows the best match."""
+"""N-gram matching. Each program searches one tile of a text, and the last to finish follows the best match."""
 
 from collections.abc import Sequence
 
@@ -10,21 +10,21 @@ from torch import Tensor
 from .. import ngram
 from ..launching import Launchable
 from .common import block_size, load_sampling_params
+from .synchronization import arrival_counters, finishes_last, wait_for_inputs
 
 _SEARCH_BLOCK = 512
 _LONGEST_MATCH = tl.constexpr(ngram.LONGEST_MATCH)
 _MATCH_LENGTHS = tl.constexpr(ngram.MATCH_LENGTHS)
 
 
-@Launchable
-@triton.jit(do_not_specialize=["width"])
+@triton.jit
 def _search(
     context_lens: tl.tensor, req_indices: tl.tensor, history: tl.tensor, best_matches: tl.tensor, width: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program finds the best match that ends in one tile of one request's text.
+    """Find the best match that ends in this program's tile of its request's text.
 
-    It stores length * width + end, so that the largest value is the longest match, and among those the latest.
+    This stores length * width + end, so that the largest value is the longest match, and among those the latest.
     """
     request = tl.program_id(0)
     text = history + tl.load(req_indices + request).to(tl.int64) * width
@@ -55,14 +55,20 @@ def _load_draft(
 
 @Launchable
 @triton.jit(do_not_specialize=["width"])
-def _follow(
+def _find_match(
     edges: tl.tensor, candidates: tl.tensor, context_lens: tl.tensor, req_indices: tl.tensor, history: tl.tensor,
-    sampling_metadata: tl.tensor, best_matches: tl.tensor,
-    tokens: tl.tensor, candidate_indices: tl.tensor, cases: tl.tensor, draft_probs: tl.tensor, width: tl.tensor,
+    sampling_metadata: tl.tensor, case_probs: tl.tensor, best_matches: tl.tensor, counters: tl.tensor,
+    tokens: tl.tensor, candidate_indices: tl.tensor, cases: tl.tensor, draft_probs: tl.tensor, copy_probs: tl.tensor,
+    width: tl.tensor,
     DRAFT_LEN: tl.constexpr, DEPTH: tl.constexpr, K: tl.constexpr, BLOCK: tl.constexpr, BLOCK_STEPS: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes the best match of all one request's tiles, and stores that request's `NgramMatch`."""
+    """A request's last program takes the best match of all its tiles, and stores its `NgramMatch`."""
+    wait_for_inputs(PDL)
     request = tl.program_id(0)
+    _search(context_lens, req_indices, history, best_matches, width, BLOCK)
+    if not finishes_last(counters + request, tl.num_programs(1)):
+        return
     steps = tl.arange(0, BLOCK_STEPS)
     req_index = tl.load(req_indices + request)
     context_len = tl.load(context_lens + request)
@@ -87,25 +93,26 @@ def _follow(
     edge = tl.load(edges + ((request * DEPTH + steps) * K + parent_index) * K + index, mask=kind == 0, other=0.0)
     temperature, _, _, _ = load_sampling_params(sampling_metadata, req_index)
     length = tl.where(match_len > 0, tl.minimum(match_len + steps, _MATCH_LENGTHS - 1), 0)
+    case = (tl.where(temperature > 0, 3, 0) + kind) * _MATCH_LENGTHS + length
     offs_out = request * DRAFT_LEN + steps
     mask = steps < DRAFT_LEN
     tl.store(tokens + offs_out, token, mask=mask)
     tl.store(candidate_indices + offs_out, index, mask=mask)
-    tl.store(cases + offs_out, (tl.where(temperature > 0, 3, 0) + kind) * _MATCH_LENGTHS + length, mask=mask)
+    tl.store(cases + offs_out, case, mask=mask)
+    tl.store(copy_probs + offs_out, tl.load(case_probs + case), mask=mask)
     tl.store(draft_probs + offs_out, tl.where(kind == 0, tl.exp(edge), 0.0), mask=mask)
 
 
 def scratch(inputs: Sequence[Tensor], *, draft_len: int) -> list[tuple[int, torch.dtype]]:
-    _, _, _, req_indices, history, _ = inputs
+    req_indices, history = inputs[3:5]
     return [(len(req_indices) * triton.cdiv(history.shape[1], _SEARCH_BLOCK), torch.int32)]
 
 
 def launch(inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Sequence[Tensor], *, draft_len: int) -> None:
-    _, candidates, context_lens, req_indices, history, _ = inputs
+    _, candidates, _, _, history, _, _ = inputs
     num_requests, depth, k = candidates.shape
     width = history.shape[1]
-    num_tiles = triton.cdiv(width, _SEARCH_BLOCK)
-    _search[num_requests, num_tiles](context_lens, req_indices, history, *workspace, width, _SEARCH_BLOCK)
-    _follow[(num_requests,)](
-        *inputs, *workspace, *outputs, width, draft_len, depth, k, _SEARCH_BLOCK, block_size(draft_len)
-    )
+    _find_match[num_requests, triton.cdiv(width, _SEARCH_BLOCK)](
+        *inputs, *workspace, arrival_counters(history.device), *outputs, width,
+        draft_len, depth, k, _SEARCH_BLOCK, block_size(draft_len),
+    )  # fmt: skip

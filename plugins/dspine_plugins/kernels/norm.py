@@ -6,17 +6,40 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .. import norm
 from ..launching import Launchable
-from .common import block_size, load_vector
+from .common import block_size, load_tile, load_vector, ordered_sum, store_tile
+from .synchronization import wait_for_inputs
+
+_SQUARES_GROUP = tl.constexpr(norm.SQUARES_GROUP)
+
+
+@triton.jit
+def add_and_defer_norm(
+    tile: tl.tensor, offs_m: tl.tensor, mask_m: tl.tensor, start_n: tl.tensor, residual: tl.tensor, weight: tl.tensor,
+    weighted: tl.tensor, squares: tl.tensor, new_residual: tl.tensor, HIDDEN: tl.constexpr,
+) -> None:  # fmt: skip
+    """Add a tile [tokens, features from `start_n`] to the residual, and store the sum and its `deferred_norm`."""
+    BLOCK_M: tl.constexpr = tile.shape[0]
+    GROUPS: tl.constexpr = tile.shape[1] // _SQUARES_GROUP
+    offs_n = start_n + tl.arange(0, tile.shape[1])
+    tile += load_tile(residual, offs_m, mask_m, offs_n, HIDDEN, HIDDEN).to(tl.float32)
+    hidden = tile.to(new_residual.dtype.element_ty).to(tl.float32)
+    store_tile(new_residual, offs_m, mask_m, offs_n, HIDDEN, hidden)
+    store_tile(weighted, offs_m, mask_m, offs_n, HIDDEN, hidden * load_vector(weight, offs_n, HIDDEN)[None, :])
+    sums = ordered_sum((hidden * hidden).reshape(BLOCK_M * GROUPS, _SQUARES_GROUP)).reshape(BLOCK_M, GROUPS)
+    offs_group = start_n // _SQUARES_GROUP + tl.arange(0, GROUPS)
+    store_tile(squares, offs_m, mask_m, offs_group, (HIDDEN + _SQUARES_GROUP - 1) // _SQUARES_GROUP, sums)
 
 
 @Launchable
 @triton.jit
 def _norm(
     x: tl.tensor, weight: tl.tensor, residual: tl.tensor, normed: tl.tensor, new_residual: tl.tensor, eps: tl.tensor,
-    HIDDEN: tl.constexpr, BLOCK: tl.constexpr,
+    HIDDEN: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program normalises one token's hidden state."""
+    wait_for_inputs(PDL)
     start = tl.program_id(0).to(tl.int64) * HIDDEN
     offs = tl.arange(0, BLOCK)
     hidden = load_vector(x + start, offs, HIDDEN)

@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import pack
 from ..launching import Launchable
 from .common import BLOCK_REQUESTS, block_size
+from .synchronization import wait_for_inputs
 
 _PADDING_REQ_INDEX = tl.constexpr(pack.PADDING_REQ_INDEX)
 _NULL_PAGE = tl.constexpr(pack.NULL_PAGE)
@@ -51,9 +52,10 @@ def _pack(
     page_table: tl.tensor, tokens: tl.tensor, parents: tl.tensor, positions: tl.tensor, token_to_req: tl.tensor,
     slot_mapping: tl.tensor, dfs_ranges: tl.tensor, query_ranges: tl.tensor,
     num_requests: tl.tensor, num_tokens: tl.tensor, max_nodes: tl.tensor, table_width: tl.tensor,
-    PAGE: tl.constexpr, BLOCK: tl.constexpr,
+    PAGE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program packs one request's tree. One more program, the last, fills in the padding."""
+    wait_for_inputs(PDL)
     request = tl.program_id(0)
     nodes = tl.arange(0, BLOCK)
     query_start = 0

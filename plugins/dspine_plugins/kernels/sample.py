@@ -4,7 +4,7 @@ The first summarises each chunk of the vocabulary. The second takes the best tok
 against top-k, top-p and min-p, for which it reads only the few chunks that hold a likelier token.
 
 Both read the unmodified logits, and apply the bias, the penalties and the grammar bitmask as they read. The second
-compares what it reads with the maxima from the first, so they must round alike, and neither may fuse a multiply-add.
+compares what it reads with the maxima from the first, so they must round alike.
 """
 
 from collections.abc import Sequence
@@ -16,12 +16,19 @@ from torch import Tensor
 
 from .. import sample
 from ..launching import Launchable
-from .common import INF, block_size, gumbel, load_penalties, load_sampling_params, load_vector, penalize
+from .common import INF, block_size, gumbel, load_penalties, load_sampling_params, load_vector, ordered_sum, penalize
+from .synchronization import wait_for_inputs
 
 CHUNK = 2048
 """A program of the first launch summarises this many logits."""
 _NO_TOKEN = tl.constexpr(sample.NO_TOKEN)
 _NUM_INPUTS = len(sample.sample.parameters) - len(sample.sample.attributes)
+
+
+@triton.jit
+def _sum(weights: tl.tensor) -> tl.tensor:
+    """Every sampler mode has its own specialisation, and all of them must agree on which tokens pass top-p."""
+    return tl.sum(ordered_sum(weights[None, :]))
 
 
 @triton.jit
@@ -80,12 +87,13 @@ def _summarise(
     allowed: tl.tensor, tokens: tl.tensor, parents: tl.tensor,
     bias: tl.tensor, counts: tl.tensor, prompt_mask: tl.tensor, stops: tl.tensor,
     max_logits: tl.tensor, exp_sums: tl.tensor, best_scores: tl.tensor, best_ids: tl.tensor, mask_bytes: tl.tensor,
-    VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, GREEDY: tl.constexpr,
+    VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, GREEDY: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program reads one chunk of one token's logits.
 
     It stores their maximum, the sum of their exponentials relative to it, and the best noisy score with its token id.
     """
+    wait_for_inputs(PDL)
     inputs = (
         logits, positions, token_to_req, sampling_metadata, allowed, mask_bytes,
         tokens, parents, bias, counts, prompt_mask, stops,
@@ -103,7 +111,7 @@ def _summarise(
         if temperature > 0:
             scores = values / temperature + gumbel(seeds, req_index, tl.load(positions + token_index) + 1, ids)
             weights = tl.where(values > -INF, tl.exp((values - max_logit) / temperature), 0.0)
-            tl.store(exp_sums + out_index, tl.sum(weights))
+            tl.store(exp_sums + out_index, _sum(weights))
     best_score, best_index = tl.max(scores, 0, return_indices=True)
     tl.store(max_logits + out_index, max_logit)
     tl.store(best_scores + out_index, best_score)
@@ -151,9 +159,7 @@ def _filter(
     temperature, top_k, top_p, min_p = load_sampling_params(sampling_metadata, req_index)
     max_logit = tl.max(chunk_maxima)
     chunks = tl.arange(0, chunk_maxima.shape[0])
-    top_p_limit = tl.where(
-        top_p < 1, top_p * tl.sum(chunk_sums * tl.exp((chunk_maxima - max_logit) / temperature)), INF
-    )
+    top_p_limit = tl.where(top_p < 1, top_p * _sum(chunk_sums * tl.exp((chunk_maxima - max_logit) / temperature)), INF)
     if (top_p < 1) & (top_k < VOCABULARY):
         top_p_limit = top_p * _top_k_weight(inputs, chunk_maxima, temperature, top_k, VOCABULARY, CHUNK)
     untested = (top_k < VOCABULARY) | (top_p < 1) | (min_p > 0)
@@ -169,7 +175,7 @@ def _filter(
             ids, values = _load_chunk(inputs, chunk, VOCABULARY, CHUNK)
             values = tl.where(values > logit, values, -INF)
             num_likelier += tl.sum(tl.where(values > logit, 1.0, 0.0))
-            likelier_weight += tl.sum(tl.exp((values - max_logit) / temperature))
+            likelier_weight += _sum(tl.exp((values - max_logit) / temperature))
             scores = values / temperature + gumbel(seeds, req_index, position, ids)
             score, index = tl.max(scores, 0, return_indices=True)
             next_token = tl.where(score > next_score, chunk * CHUNK + index, next_token)
@@ -191,8 +197,10 @@ def _choose(
     max_logits: tl.tensor, exp_sums: tl.tensor, best_scores: tl.tensor, best_ids: tl.tensor,
     target_token_ids: tl.tensor, mask_bytes: tl.tensor,
     VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, BLOCK_C: tl.constexpr, GREEDY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program combines the summaries of one token's chunks, and stores the token id that the target chooses."""
+    wait_for_inputs(PDL)
     inputs = (
         logits, positions, token_to_req, sampling_metadata, allowed, mask_bytes,
         tokens, parents, bias, counts, prompt_mask, stops,
@@ -230,8 +238,8 @@ def launch(inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Seque
     tensors = [*inputs, *omitted]
     allowed = tensors[5]
     mask_bytes = None if allowed is None else allowed.shape[1]
-    _summarise[num_tokens, chunks](*tensors, *workspace, mask_bytes, vocabulary, CHUNK, greedy, enable_fp_fusion=False)
+    _summarise[num_tokens, chunks](*tensors, *workspace, mask_bytes, vocabulary, CHUNK, greedy)
     _choose[(num_tokens,)](
         *tensors, *workspace, *outputs, mask_bytes, vocabulary, CHUNK, chunks, block_size(chunks), greedy,
-        num_warps=8, maxnreg=128, enable_fp_fusion=False,
+        num_warps=8, maxnreg=128,
     )  # fmt: skip

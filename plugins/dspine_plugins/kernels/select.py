@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import select
 from ..launching import Launchable
 from .common import INF, block_size
+from .synchronization import wait_for_inputs
 
 _MIN_PROB = tl.constexpr(select.MIN_PROB)
 
@@ -20,12 +21,14 @@ def _select(
     ngram_tokens: tl.tensor, ngram_indices: tl.tensor, ngram_draft_probs: tl.tensor, copy_probs: tl.tensor,
     tokens: tl.tensor, parents: tl.tensor, scores: tl.tensor, nodes: tl.tensor,
     NGRAM_LEN: tl.constexpr, DEPTH: tl.constexpr, K: tl.constexpr, CHAIN: tl.constexpr, BLOCK_NODES: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program grows one request's tree. Each iteration scores the newest node's children, and adds the best child.
 
     The frontier stays in registers. Its entry node * K + i is the score of that node's child i, until that child joins
     the tree. A chain needs only the newest node's children.
     """
+    wait_for_inputs(PDL)
     request = tl.program_id(0)
     out = request * nodes
     tl.store(tokens + out, tl.load(anchors + request))

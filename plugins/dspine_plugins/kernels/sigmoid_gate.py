@@ -8,12 +8,17 @@ from torch import Tensor
 
 from ..launching import Launchable
 from .common import block_size, load_vector
+from .synchronization import wait_for_inputs
 
 
 @Launchable
 @triton.jit
-def _sigmoid_gate(x: tl.tensor, gate: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _sigmoid_gate(
+    x: tl.tensor, gate: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:  # fmt: skip
     """A program computes BLOCK features of one token."""
+    wait_for_inputs(PDL)
     start = tl.program_id(0).to(tl.int64) * WIDTH
     offs = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gated = load_vector(x + start, offs, WIDTH) * tl.sigmoid(load_vector(gate + start, offs, WIDTH))

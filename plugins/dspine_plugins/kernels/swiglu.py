@@ -8,17 +8,27 @@ from torch import Tensor
 
 from ..launching import Launchable
 from .common import block_size, load_vector
+from .synchronization import wait_for_inputs
+
+
+@triton.jit
+def gated_activation(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    return gate * tl.sigmoid(gate) * up
 
 
 @Launchable
 @triton.jit
-def _swiglu(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _swiglu(
+    gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:  # fmt: skip
     """A program computes BLOCK features of one token."""
+    wait_for_inputs(PDL)
     start = tl.program_id(0).to(tl.int64) * WIDTH
     offs = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = load_vector(gate_up + 2 * start, offs, WIDTH)
     up = load_vector(gate_up + 2 * start + WIDTH, offs, WIDTH)
-    tl.store(out + start + offs, (gate * tl.sigmoid(gate) * up).to(out.dtype.element_ty), mask=offs < WIDTH)
+    tl.store(out + start + offs, gated_activation(gate, up).to(out.dtype.element_ty), mask=offs < WIDTH)
 
 
 def launch(inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Sequence[Tensor]) -> None:

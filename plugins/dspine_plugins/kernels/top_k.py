@@ -9,9 +9,10 @@ from torch import Tensor
 
 from ..launching import Launchable
 from .common import INF, block_size
+from .synchronization import arrival_counters, finishes_last, wait_for_inputs
 
 CHUNK = 128
-"""The second launch holds k chunks of this many logits in registers."""
+"""A token's last program holds k chunks of this many logits in registers."""
 _CHUNKS_PER_PROGRAM = 32
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
@@ -33,23 +34,26 @@ def _load_chunks(
 
 @Launchable
 @triton.jit
-def _chunk_maxima(
-    logits: tl.tensor, maxima: tl.tensor,
-    VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, BLOCK_C: tl.constexpr,
+def _top_k(
+    logits: tl.tensor, maxima: tl.tensor, counters: tl.tensor, out: tl.tensor,
+    VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, K: tl.constexpr,
+    CHUNKS_PER_PROGRAM: tl.constexpr, BLOCK_C: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program stores the maxima of BLOCK_C chunks of one token's logits."""
-    chunks = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
+    """A program stores the maxima of some chunks of one token's logits. The last to finish chooses the ids."""
+    wait_for_inputs(PDL)
+    chunks = tl.program_id(1) * CHUNKS_PER_PROGRAM + tl.arange(0, CHUNKS_PER_PROGRAM)
     _, values = _load_chunks(logits, chunks, VOCABULARY, CHUNK)
     tl.store(maxima + tl.program_id(0) * CHUNKS + chunks, tl.max(values, 1), mask=chunks < CHUNKS)
+    if finishes_last(counters + tl.program_id(0), tl.num_programs(1)):
+        _store_best_ids(logits, maxima, out, VOCABULARY, CHUNK, CHUNKS, K, BLOCK_C)
 
 
-@Launchable
 @triton.jit
-def _best_ids(
+def _store_best_ids(
     logits: tl.tensor, maxima: tl.tensor, out: tl.tensor,
     VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, K: tl.constexpr, BLOCK_C: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program finds one token's K best chunks, and then the K best ids in those."""
+    """Find the token's K best chunks, and then the K best ids in those."""
     chunks = tl.arange(0, BLOCK_C)
     offs_k = tl.arange(0, K)
     chunk_maxima = tl.load(maxima + tl.program_id(0) * CHUNKS + chunks, mask=chunks < CHUNKS, other=-INF)
@@ -78,6 +82,7 @@ def launch(inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Seque
     vocabulary = inputs[0].shape[-1]
     num_tokens = inputs[0].numel() // vocabulary
     chunks = triton.cdiv(vocabulary, CHUNK)
-    grid = (num_tokens, triton.cdiv(chunks, _CHUNKS_PER_PROGRAM))
-    _chunk_maxima[grid](*inputs, *workspace, vocabulary, CHUNK, chunks, _CHUNKS_PER_PROGRAM)
-    _best_ids[(num_tokens,)](*inputs, *workspace, *outputs, vocabulary, CHUNK, chunks, k, block_size(chunks))
+    _top_k[num_tokens, triton.cdiv(chunks, _CHUNKS_PER_PROGRAM)](
+        *inputs, *workspace, arrival_counters(inputs[0].device), *outputs,
+        vocabulary, CHUNK, chunks, k, _CHUNKS_PER_PROGRAM, block_size(chunks),
+    )  # fmt: skip

@@ -1,4 +1,4 @@
-"""The Transition Cache in two launches. A table is the k by k logits at one draft position of one request."""
+"""The Transition Cache. A table is the k by k logits at one draft position of one request."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..launching import Launchable
 from .common import block_size, dot, load_tile, load_vector, root_mean_square
+from .synchronization import arrival_counters, finishes_last, wait_for_inputs
 
 SPLITS = 8
 """A small batch has too few tables to fill a GPU, so this many programs share each table's sums."""
@@ -28,14 +29,15 @@ def _gated_message(
 
 @Launchable
 @triton.jit
-def _partial_sums(
+def _transition_cache(
     before: tl.tensor, gate: tl.tensor, projected: tl.tensor, anchors: tl.tensor, candidates: tl.tensor,
     head: tl.tensor, parent_table: tl.tensor, child_table: tl.tensor, gram: tl.tensor, bias: tl.tensor, norm: tl.tensor,
-    logits: tl.tensor, mean_squares: tl.tensor,
+    logits: tl.tensor, mean_squares: tl.tensor, counters: tl.tensor, out: tl.tensor, eps: tl.tensor,
     DRAFT_BLOCK: tl.constexpr, HIDDEN: tl.constexpr, RANK: tl.constexpr, K: tl.constexpr, SPLITS: tl.constexpr,
-    BLOCK_K: tl.constexpr, PADDED_HIDDEN: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_R: tl.constexpr,
+    BLOCK_K: tl.constexpr, PADDED_HIDDEN: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_R: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program sums one split of the hidden and rank axes, for one table's logits and for its norm's mean squares."""
+    wait_for_inputs(PDL)
     table = tl.program_id(0)
     split = tl.program_id(1)
     request = table // (DRAFT_BLOCK - 1)
@@ -78,19 +80,20 @@ def _partial_sums(
     sums = base_logits[None, :] + scale * message_logits
     tl.store(logits + offs_parent[:, None] * K + offs_k[None, :], sums, mask=mask_k[:, None] & mask_k[None, :])
     tl.store(mean_squares + offs_parent, scale * scale / SPLITS + added_squares / HIDDEN, mask=mask_k)
+    if finishes_last(counters + table, SPLITS):
+        _normalise(logits, mean_squares, out, eps, K, SPLITS)
 
 
-@Launchable
 @triton.jit
 def _normalise(
     logits: tl.tensor, mean_squares: tl.tensor, out: tl.tensor, eps: tl.tensor, K: tl.constexpr, SPLITS: tl.constexpr
 ) -> None:
-    """A program adds up the splits of one table, and applies the final RMS norm's scale for each parent."""
+    """Add up the splits of this program's table, and apply the final RMS norm's scale for each parent."""
     table = tl.program_id(0)
     offs_k = tl.arange(0, K)
     acc = tl.zeros((K, K), tl.float32)
     mean_square = tl.zeros((K,), tl.float32)
-    for split in range(SPLITS):
+    for split in tl.static_range(SPLITS):
         offs_parent = (table * SPLITS + split) * K + offs_k
         acc += tl.load(logits + offs_parent[:, None] * K + offs_k[None, :])
         mean_square += tl.load(mean_squares + offs_parent)
@@ -115,7 +118,7 @@ def launch(
     block_k = block_size(k)
     block_h = block_size(hidden // SPLITS, 4096 // block_k)
     block_r = block_size(rank // SPLITS, 128 // before.element_size())
-    _partial_sums[num_tables, SPLITS](
-        *inputs, *workspace, draft_block, hidden, rank, k, SPLITS, block_k, block_size(hidden), block_h, block_r
-    )
-    _normalise[(num_tables,)](*workspace, *outputs, norm_eps, k, SPLITS)
+    _transition_cache[num_tables, SPLITS](
+        *inputs, *workspace, arrival_counters(before.device), *outputs, norm_eps,
+        draft_block, hidden, rank, k, SPLITS, block_k, block_size(hidden), block_h, block_r, maxnreg=168,
+    )  # fmt: skip

@@ -14,13 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import attention, gemm, injection, rope, top_k, transition
+from .. import block_attention, gemm, gemm_add_norm, gemm_rope, gemm_swiglu, injection, rope, top_k, transition
 from ..operator import NAMESPACE, PLUGIN_VERSION, Operator
 
 PLUGINS: tuple[Operator[..., Any], ...] = (
-    gemm.scaled_linear,
+    gemm.linear,
+    gemm_rope.linear_rope,
+    gemm_swiglu.linear_swiglu,
+    gemm_add_norm.linear_add_norm,
     rope.norm_rope,
-    attention.tree_attention,
+    block_attention.block_attention,
     injection.gated_injection,
     top_k.top_k,
     transition.transition_cache,

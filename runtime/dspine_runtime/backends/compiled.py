@@ -29,5 +29,5 @@ class CompiledBlock(nn.Module):
         return self._run(*inputs)
 
     def freeze(self) -> None:
-        """From now on, a call that suits no compiled variant runs eagerly."""
+        """From now on, a call that suits no compiled variant, such as one with a short block, runs eagerly."""
         self._run = torch._dynamo.run(self.block.forward)

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from dspine_plugins.operator import references_only
-from dspine_runtime.batch.request_states import Batch
 from dspine_runtime.config.drafters.block import BlockConfig
 from dspine_runtime.core.limits import Limits
 from dspine_runtime.models.drafters.block import Tables
@@ -61,11 +60,11 @@ def check_parity(
     ).to(embedding)
     anchors = torch.randint(config.decoder.vocabulary, (requests,), generator=generator)
     context_lens = torch.tensor([length, length // 2][:requests])
-    batch = Batch(*(tensor.to(device, torch.int32) for tensor in (anchors, context_lens, anchors, pages)))
+    batch = [tensor.to(device, torch.int32) for tensor in (anchors, context_lens, pages)]
     positions = positions.to(device, torch.int32)
     slot_mapping = slot_mapping.to(device, torch.int32)
 
-    def run(backend: Backend, batch: Batch, *, as_served: bool) -> tuple[Tensor, ...]:
+    def run(backend: Backend, batch: list[Tensor], *, as_served: bool) -> tuple[Tensor, ...]:
         """Return the keys and values that the backend caches, followed by the outputs of its block graph."""
         drafter = BlockPass(config, backend, embedding, tables, limits)
         for request in range(requests):
@@ -73,7 +72,7 @@ def check_parity(
                 drafter.update_context(
                     aux_hidden_states[request, chunk], positions[chunk], slot_mapping[request, chunk]
                 )
-        draft = partial(drafter.draft, batch)
+        draft = partial(drafter.draft, *batch)
         replay = capture(draft, device) if as_served else draft
         return drafter.kv_caches.flatten(1, 2)[:, slot_mapping], *(tensor.clone() for tensor in replay())
 
@@ -81,7 +80,7 @@ def check_parity(
     parities = []
     for count in range(1, requests + 1):
         with side_stream(device):
-            part = Batch(*(tensor[:count].clone() for tensor in batch))
+            part = [tensor[:count].clone() for tensor in batch]
             found = run(backend, part, as_served=True)
             with references_only():
                 expected = run(reference, part, as_served=False)

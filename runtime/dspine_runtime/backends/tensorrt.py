@@ -27,7 +27,7 @@ class TrtEngine:
         self._device = device
         self._copied = copied
         # Attributes are freed in this order, and the contexts must go before all that they were made from.
-        self._contexts: dict[tuple[Any, ...], tuple[Any, list[Tensor]]] = {}
+        self._contexts: dict[tuple[Any, ...], tuple[Any, list[Tensor], list[Tensor]]] = {}
         plan = path.read_bytes()
         self._engine = library.load_engine(plan)
         if self._engine is None:
@@ -39,9 +39,11 @@ class TrtEngine:
         self._outputs = [name for name in names if name not in self._inputs]
         self._scratch = torch.empty(self._engine.device_memory_size_v2, dtype=torch.uint8, device=device)
         largest = {name: self._engine.get_tensor_profile_shape(name, 0)[2] for name in self._inputs[:copied]}
-        # Only the first axis of an output is dynamic, and it equals the first axis of the first input.
-        self.max_batch = largest[self._inputs[0]][0]
-        largest |= {name: (self.max_batch, *tuple(self._engine.get_tensor_shape(name))[1:]) for name in self._outputs}
+        first = largest[self._inputs[0]]
+        self.max_batch = first[0]
+        for name in self._outputs:  # A dynamic axis of an output is no longer than the same axis of the first input.
+            sizes = enumerate(self._engine.get_tensor_shape(name))
+            largest[name] = [first[axis] if size < 0 else size for axis, size in sizes]
         self._buffers = {
             name: torch.zeros(
                 tuple(shape), dtype=library.torch_dtype(self._engine.get_tensor_dtype(name)), device=device
@@ -57,7 +59,7 @@ class TrtEngine:
         is_new = key not in self._contexts
         if is_new:
             self._contexts[key] = self._bind([(batch, *tensor.shape[1:]) for tensor in copied], resident)
-        context, buffers = self._contexts[key]
+        context, buffers, outputs = self._contexts[key]
         for buffer, tensor in zip(buffers, copied):
             buffer[: len(tensor)] = tensor
         stream = torch.cuda.current_stream(self._device).cuda_stream
@@ -65,17 +67,17 @@ class TrtEngine:
             raise BuildError(f"{self._library.name} could not run an engine: {self._library.take_errors()}")
         if is_new:  # A context's first run compiles kernels. That run is never inside a CUDA graph capture.
             self._runtime_cache.save()
-        return tuple(self._buffers[name][: len(inputs[0])] for name in self._outputs)
+        return tuple(output[: len(inputs[0])] for output in outputs)
 
-    def _bind(self, shapes: list[tuple[int, ...]], resident: tuple[Tensor, ...]) -> tuple[Any, list[Tensor]]:
+    def _bind(
+        self, shapes: list[tuple[int, ...]], resident: tuple[Tensor, ...]
+    ) -> tuple[Any, list[Tensor], list[Tensor]]:
+        """Return a new execution context, and its views of the copied inputs and of the outputs."""
         context = self._engine.create_execution_context(self._options)
         if context is None:
             raise BuildError(f"{self._library.name} could not set up an engine: {self._library.take_errors()}")
         context.set_device_memory(self._scratch.data_ptr(), len(self._scratch))
-        buffers = [
-            self._buffers[name].view(-1)[: torch.Size(shape).numel()].view(shape)
-            for name, shape in zip(self._inputs, shapes)
-        ]
+        buffers = [self._view(name, shape) for name, shape in zip(self._inputs, shapes)]
         for name, tensor in zip(self._inputs, (*buffers, *resident), strict=True):
             if not (
                 context.set_input_shape(name, tuple(tensor.shape))
@@ -84,7 +86,10 @@ class TrtEngine:
                 raise BuildError(f"an engine refused {name} of shape {[*tensor.shape]}: {self._library.take_errors()}")
         for name in self._outputs:
             context.set_tensor_address(name, self._buffers[name].data_ptr())
-        return context, buffers
+        return context, buffers, [self._view(name, tuple(context.get_tensor_shape(name))) for name in self._outputs]
+
+    def _view(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        return self._buffers[name].view(-1)[: torch.Size(shape).numel()].view(shape)
 
 
 def tensorrt_backend(

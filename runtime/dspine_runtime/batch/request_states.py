@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from dspine_plugins.accept import MAX_NODES
+from dspine_plugins.advance import advance_requests
+from dspine_plugins.gather import gather_requests
 from dspine_plugins.sample import SamplingMetadata
 from dspine_runtime.core.limits import Limits
 from dspine_runtime.core.scheduler_output import NewPage, NewRequest
@@ -21,6 +23,7 @@ class Batch(NamedTuple):
     context_lens: Tensor
     anchors: Tensor  # Each request's newest token, which the target has not seen yet.
     page_table: Tensor
+    max_tree_sizes: Tensor  # The most nodes that its tree may have. It is 0 if the request has stopped.
 
 
 class RequestStates:
@@ -36,6 +39,7 @@ class RequestStates:
             return torch.zeros(limits.max_batch_size + 1, *shape, dtype=dtype, device=device)
 
         self.device = device
+        self._capacity = limits.capacity
         self.tokens = table(limits.capacity + steps + 1)  # The prompt and the output. Past the anchor it holds junk.
         self.context_lens = table()  # The tokens in the KV cache. This is also the anchor's position.
         self.remaining = table()  # The tokens that the request may still emit. At 0, rounds leave it unchanged.
@@ -59,8 +63,8 @@ class RequestStates:
         self.sampling_metadata.copy_(upload(SamplingMetadata(), self.device, np.float32))
 
     def gather(self, req_indices: Tensor) -> Batch:
-        context_lens = self.context_lens[req_indices]
-        return Batch(req_indices, context_lens, self.tokens[req_indices, context_lens], self.page_table[req_indices])
+        tables = self.context_lens, self.tokens, self.page_table, self.remaining, self.max_tree_sizes
+        return Batch(req_indices, *gather_requests(req_indices, *tables, capacity=self._capacity))
 
     def add_request(self, request: NewRequest) -> None:
         """Fill a request's rows. Its last token is the anchor, so they are right for when its prefill has finished."""
@@ -93,15 +97,10 @@ class RequestStates:
         if self.draft_table is not self.page_table:
             self.draft_table[req_indices, columns] = draft_pages
 
-    def advance(self, req_indices: Tensor, tokens: Tensor, emitted: Tensor, remaining: Tensor) -> None:
-        """Append the first `emitted` of each request's `tokens`, which are [requests, steps]."""
-        offsets = torch.arange(1, tokens.shape[1] + 1, dtype=torch.int32, device=self.device)
-        self.tokens[req_indices[:, None], self.context_lens[req_indices][:, None] + offsets] = tokens
-        self.context_lens.index_add_(0, req_indices, emitted)
-        self.remaining[req_indices] = remaining
-        flat_entries = req_indices[:, None] * self.counts.shape[1] + tokens
-        is_emitted = offsets <= emitted[:, None]
-        self.counts.view(-1).index_add_(0, flat_entries.flatten(), is_emitted.int().flatten())
+    def advance(self, req_indices: Tensor, tokens: Tensor, accept_counts: Tensor) -> None:
+        """Append the tokens that `accept` has emitted."""
+        tables = self.tokens, self.context_lens, self.remaining, self.counts
+        advance_requests(req_indices, tokens, accept_counts, *tables)
 
     def _sampling_metadata_of(self, request: NewRequest) -> SamplingMetadata:
         params = request.params

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from dspine_plugins.gemm import Quantization
+from dspine_plugins.quantization import Quantization
 from dspine_runtime.utils.json_config import Settings
 
 from .fp8 import StoredFp8, read_fp8

@@ -7,6 +7,7 @@ from dspine_runtime.utils.errors import check_integer
 
 PAGE_SIZE = 16
 DEFAULT_BATCH_SIZE = 32
+GPU_BATCH_SIZE = 256  # On a GPU with the memory for it, the default is as large as this.
 DEFAULT_NUM_TOKENS = 2048
 CPU_NUM_TOKENS = 512  # A larger prefill pass outgrows a CPU's caches, and is slower for each token.
 MAX_BATCH_SIZE = 1024

@@ -1,4 +1,4 @@
-"""The sizes that rounds come in. On a GPU, each has a CUDA graph of its own."""
+"""The sizes that rounds and short prefill passes come in. On a GPU, each has a CUDA graph of its own."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -6,8 +6,13 @@ from typing import NamedTuple
 
 from dspine_runtime.sampling_params import SamplingParams
 
+from .limits import Limits
+
 _FREE_TOKENS = 128  # A GPU verifies about this many tokens in the time that it takes to read the weights for one.
 _MOST_TOKENS_A_REQUEST = 16  # In a larger batch, bigger trees than this never pay for themselves.
+_FREE_DRAFT_REQUESTS = 16  # For more requests than this, a block drafter's time grows with the length of its block.
+_SHORT_PREFILLS = (64, 128, 256)  # For more tokens than these, the GPU takes longer than the host takes to launch.
+_SHORT_PREFILL_REQUESTS = 8
 
 
 class SamplerMode(IntEnum):
@@ -38,6 +43,28 @@ class RoundShape(NamedTuple):
     def plain(cls, requests: int) -> "RoundShape":
         """An ordinary decoding step, with one token for each request."""
         return cls(requests, requests, 1)
+
+    @property
+    def useful_depth(self) -> int:
+        """How deep a drafter need guess. In a large batch, few trees get more than twice their share of the budget."""
+        if self.requests <= _FREE_DRAFT_REQUESTS:
+            return self.nodes - 1
+        return min(2 * self.num_tokens // self.requests, self.nodes) - 1
+
+
+class PrefillShape(NamedTuple):
+    """The size of a prefill pass, with any padding."""
+
+    requests: int
+    num_tokens: int
+
+
+def short_prefills(limits: Limits) -> list[PrefillShape]:
+    """The prefill passes that have CUDA graphs, in ascending order."""
+    requests = min(_SHORT_PREFILL_REQUESTS, limits.max_batch_size)
+    return [
+        PrefillShape(requests, size) for size in sorted({min(size, limits.max_num_tokens) for size in _SHORT_PREFILLS})
+    ]
 
 
 @dataclass(frozen=True)

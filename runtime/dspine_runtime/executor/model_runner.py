@@ -96,6 +96,12 @@ class ModelRunner:
             return self.graphs.run(req_indices, shape)
         return self.executor.round(upload(req_indices, self._device), shape, draft_prices)
 
+    def run_prefill(self, chunks: Sequence[PrefillChunk], sampler_mode: SamplerMode, guided: bool = False) -> Tensor:
+        """Run one prefill pass on the current stream, from a CUDA graph if it is short."""
+        if self.graphs:
+            return self.graphs.prefill(chunks, sampler_mode, guided)
+        return self.executor.prefill(chunks, sampler_mode, guided)
+
     @torch.inference_mode()
     def do(self, work: Callable[[], T]) -> T:
         """Run other work on the compute stream, behind the steps in flight, and wait for its result."""
@@ -140,7 +146,7 @@ class ModelRunner:
     def _launch_prefill(self, scheduled: ScheduledPrefill) -> Callable[[], list[StepOutput]]:
         self._set_grammars(scheduled.grammars)
         layout = self.executor.output_layout(1, scheduled.sampler_mode)
-        run = partial(self.executor.prefill, scheduled.chunks, scheduled.sampler_mode, bool(scheduled.grammars))
+        run = partial(self.run_prefill, scheduled.chunks, scheduled.sampler_mode, bool(scheduled.grammars))
         wait = self._buffers.launch(run, len(scheduled.chunks), layout.width)
         for chunk in scheduled.chunks:
             if chunk.snapshot is not None:

@@ -28,7 +28,7 @@ class Sections(NamedTuple):
 
     accept_counts: int
     tokens: int
-    draft_failed: int
+    draft_checksum: int  # The sum of the drafter's logits, which shows whether they were all finite.
     draft_scores: int
     calibration_features: int
     logprobs: int
@@ -53,7 +53,7 @@ class OutputLayout(NamedTuple):
         return Sections(
             accept_counts=len(AcceptCounts._fields),
             tokens=self.steps,
-            draft_failed=int(self.nodes > 1),
+            draft_checksum=int(self.nodes > 1),
             draft_scores=self.nodes - 1,
             calibration_features=self.feature_width,
             logprobs=self.steps * (1 + 2 * self.top) if self.sampler_mode is SamplerMode.FULL else 0,
@@ -66,7 +66,8 @@ class OutputLayout(NamedTuple):
     def write(self, accepted: AcceptResult, logits: Tensor, tree: Tree | None = None) -> Tensor:
         columns = [accepted.accept_counts, accepted.tokens]
         if tree and self.nodes > 1:
-            columns.append(tree.failed[:, None].int())
+            checksums = tree.scores[:, :1] if tree.logits is None else tree.logits.flatten(1).sum(1, keepdim=True)
+            columns.append(checksums.view(torch.int32))
             columns.append(tree.scores[:, 1:].view(torch.int32))
             if tree.calibration_features:
                 columns.append(tree.calibration_features(accepted.tokens).view(torch.int32))
@@ -77,8 +78,9 @@ class OutputLayout(NamedTuple):
     def read(self, matrix: np.ndarray) -> tuple[list[StepOutput], np.ndarray]:
         """Each request's output, and its calibration features."""
         bounds = pairwise(accumulate(self.sections, initial=0))
-        all_counts, tokens, failed, scores, features, entries = (matrix[:, start:end] for start, end in bounds)
+        all_counts, tokens, checksums, scores, features, entries = (matrix[:, start:end] for start, end in bounds)
         accept_probs = np.exp(scores.view(np.float32))
+        draft_is_finite = np.isfinite(checksums.view(np.float32))
         outputs = []
         for request, fields in enumerate(all_counts.tolist()):
             counts = AcceptCounts(*fields)
@@ -91,7 +93,7 @@ class OutputLayout(NamedTuple):
                     drafted=counts.drafted,
                     logprobs=self._read_logprobs(emitted, entries[request]),
                     failed=bool(counts.failed),
-                    draft_failed=drafted and bool(failed[request, 0]),
+                    draft_failed=drafted and not draft_is_finite[request, 0],
                     accept_probs=accept_probs[request] if drafted else None,
                 )
             )

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from dspine_plugins.accept import MAX_NODES, AcceptCounts, accept
@@ -17,7 +16,7 @@ from dspine_runtime.batch.request_states import Batch, RequestStates
 from dspine_runtime.core.limits import Limits
 from dspine_runtime.core.round_shapes import RoundShape, SamplerMode
 from dspine_runtime.core.scheduler_output import PrefillChunk
-from dspine_runtime.layers.attention_metadata import prefill_metadata, tree_metadata
+from dspine_runtime.layers.attention_metadata import tree_metadata
 from dspine_runtime.models.causal_lm import CausalLM
 from dspine_runtime.spec_decode.drafter import Drafter, TargetHiddenStates, Tree
 from dspine_runtime.utils.device import upload
@@ -25,6 +24,7 @@ from dspine_runtime.utils.nvtx import nvtx_range
 
 from .grammar_mask import GrammarMasker
 from .output_layout import AcceptResult, OutputLayout
+from .prefill_batch import PrefillBatch, pack_chunks, shape_of
 from .token_budget import cut_by_price, share_token_budget
 
 
@@ -96,16 +96,14 @@ class RoundExecutor:
             return Tree.without_drafts(batch.anchors)
         if self.limits.window:
             batch = batch._replace(page_table=self.state.draft_table[batch.req_indices])
-        tree = drafter.propose(self.state, batch)
+        tree = drafter.propose(self.state, batch, shape.useful_depth)
         return self.grammar_masker.prune_and_jump_forward(tree) if shape.guided else tree
 
     def select(
         self, tree: Tree, batch: Batch, shape: RoundShape, draft_prices: np.ndarray | None = None
     ) -> tuple[PackedTokens, AttentionMetadata]:
         """Spend the token budget on the likeliest nodes of any request, and pack them for the target."""
-        room_in_context = self.limits.capacity - batch.context_lens
-        sizes = torch.minimum(room_in_context, self.state.max_tree_sizes[batch.req_indices]).clamp(max=shape.nodes)
-        sizes = torch.where(self.state.remaining[batch.req_indices] > 0, sizes, 0)
+        sizes = batch.max_tree_sizes.clamp(max=shape.nodes)
         num_tokens = shape.num_tokens
         if shape.nodes > 1 and draft_prices is not None:
             sizes, num_tokens = cut_by_price(tree.scores, sizes, draft_prices)
@@ -168,8 +166,7 @@ class RoundExecutor:
             state.stop_mask,
             steps=output_layout.steps,
         )
-        counts = AcceptCounts(*accept_counts.unbind(1))
-        state.advance(packed.req_indices, tokens, counts.emitted, counts.remaining)
+        state.advance(packed.req_indices, tokens, accept_counts)
         return AcceptResult(path, tokens, accept_counts)
 
     def commit(self, accepted: AcceptResult, packed: PackedTokens, trace: Trace, ngram_only: bool = False) -> None:
@@ -193,29 +190,39 @@ class RoundExecutor:
 
     def prefill(self, chunks: Sequence[PrefillChunk], sampler_mode: SamplerMode, guided: bool = False) -> Tensor:
         """Cache a chunk of each request's tokens, and sample the first token of those whose prompt that completes."""
-        state = self.state
-        output_layout = self.output_layout(1, sampler_mode)
-        with nvtx_range("prefill", state.device):
-            last_tokens = self._last_tokens(chunks)
-            if guided:
-                self.grammar_masker.read_trees(last_tokens.tokens, last_tokens.parents, last_tokens.query_ranges)
-            starts = [chunk.start for chunk in chunks]
-            sizes = [chunk.end - chunk.start for chunk in chunks]
-            page_table = state.page_table[last_tokens.req_indices]
-            attn_metadata = prefill_metadata(page_table, starts, sizes, page_size=self.limits.page_size)
-            token_to_req = upload(np.repeat([chunk.req_index for chunk in chunks], sizes), state.device)
-            positions = attn_metadata.positions
-            tokens = state.tokens[token_to_req, positions]
+        shape = shape_of(chunks)
+        batch = PrefillBatch.view(upload(pack_chunks(chunks, shape), self.state.device), shape)
+        return self.prefill_batch(batch, sampler_mode, guided)
 
-            caches, _ = self.cache.by_layer(last_tokens.req_indices, last_tokens.parents, nodes=1)
+    def prefill_batch(self, batch: PrefillBatch, sampler_mode: SamplerMode, guided: bool = False) -> Tensor:
+        """Do the work of `prefill`, on chunks that are already on the device."""
+        state = self.state
+        page_size = self.limits.page_size
+        output_layout = self.output_layout(1, sampler_mode)
+        req_indices = batch.req_indices
+        positions = batch.positions
+        # Each chunk's last token is a tree of one node. Sampling reads neither a root's token nor its slot.
+        roots = batch.roots
+        last_tokens = PackedTokens(
+            roots, roots, batch.last_positions, req_indices, roots, batch.root_ranges, req_indices
+        )
+        with nvtx_range("prefill", state.device):
+            if guided:
+                self.grammar_masker.read_trees(roots, roots, batch.root_ranges)
+            tokens = state.tokens[batch.token_to_req, positions]
+            slot_mapping = (
+                state.page_table[batch.token_to_req, positions // page_size] * page_size + positions % page_size
+            )
+            attn_metadata = batch.attn_metadata(state.page_table[req_indices], slot_mapping)
+            caches, _ = self.cache.by_layer(req_indices, roots, nodes=1)
             hidden, aux_hidden_states = self.target(tokens, attn_metadata, caches, self._target_layer_ids)
-            if self.drafter and attn_metadata.slot_mapping is not None:
-                draft_slots = self._draft_slot_mapping(attn_metadata.slot_mapping, token_to_req, positions)
+            if self.drafter:
+                draft_slots = self._draft_slot_mapping(slot_mapping, batch.token_to_req, positions)
                 hidden_states = TargetHiddenStates(
-                    aux_hidden_states, positions, draft_slots, last_tokens.req_indices, prompt=(tokens, attn_metadata)
+                    aux_hidden_states, positions, draft_slots, req_indices, prompt=(tokens, attn_metadata)
                 )
                 self.drafter.update_context(state, hidden_states)
-            logits = self.target.head(hidden[attn_metadata.query_ranges[:, 1] - 1])
+            logits = self.target.head(hidden[batch.last_tokens])
             return output_layout.write(self.accept(logits, last_tokens, output_layout, guided), logits)
 
     def drafter_for(self, ngram_only: bool) -> Drafter | None:
@@ -240,24 +247,6 @@ class RoundExecutor:
         self.cache.states[:, : requests + 1].zero_()
         for kv_caches in self.paged_caches:
             kv_caches[:, : pages + 1].zero_()
-
-    def _last_tokens(self, chunks: Sequence[PrefillChunk]) -> PackedTokens:
-        """The last token of each chunk, as a tree of one node if it completes the prompt, and otherwise of none.
-
-        Sampling reads neither a root's token nor its slot, so those are placeholders.
-        """
-        device = self.state.device
-        req_indices = upload([chunk.req_index for chunk in chunks], device)
-        roots = upload(range(len(chunks)), device)
-        return PackedTokens(
-            tokens=roots,
-            parents=roots,
-            positions=upload([chunk.end - 1 for chunk in chunks], device),
-            token_to_req=req_indices,
-            slot_mapping=roots,
-            query_ranges=upload([(root, root + chunk.is_last) for root, chunk in enumerate(chunks)], device),
-            req_indices=req_indices,
-        )
 
     def _draft_slot_mapping(self, slot_mapping: Tensor, token_to_req: Tensor, positions: Tensor) -> Tensor:
         """The slots in the drafter's KV cache for the tokens that the target has at `slot_mapping`."""

@@ -7,20 +7,22 @@ import torch
 from torch import Tensor, nn
 
 from dspine_plugins.attention import AttentionMetadata, paged_attention
+from dspine_plugins.gemm_rope import MAX_HEAD_DIM, linear_rope, linear_rope_store
 from dspine_plugins.rope import norm_rope, norm_rope_store
 from dspine_plugins.sigmoid_gate import sigmoid_gate
 
+from .deferred import Normed, Projected
 from .linear import frozen
 from .weight_loader import WeightLoader
 
 
-class UnpagedAttention(Protocol):
-    """Attention over keys and values that are not in a paged KV cache. Training a drafter supplies one."""
+class ReadOnlyAttention(Protocol):
+    """Attention that writes no keys or values to a cache. A drafter's blocks have one, and training has another."""
 
     def attend(self, qkv: Tensor, kv_cache: Tensor, window: int) -> Tensor: ...
 
 
-Attention = AttentionMetadata | UnpagedAttention
+Attention = AttentionMetadata | ReadOnlyAttention
 """Decides which tokens each token attends to."""
 
 
@@ -37,19 +39,26 @@ class SelfAttention(nn.Module):
         self.q_norm = weights.norm("q_norm") if self.config.qk_norm else None
         self.k_norm = frozen(weights.norm("k_norm")[None]) if self.config.qk_norm else None
 
-    def forward(self, x: Tensor, rotation: Tensor, attn_metadata: Attention, kv_cache: Tensor) -> Tensor:
-        return self.out(self.attend(self.qkv(x), rotation, attn_metadata, kv_cache))
+    def forward(self, x: Normed, rotation: Tensor, attn_metadata: Attention, kv_cache: Tensor) -> Projected:
+        config = self.config
+        if self.qkv.fused and config.head_dim <= MAX_HEAD_DIM:
+            store = _where_to_store(attn_metadata, kv_cache)
+            operator = linear_rope_store if store else linear_rope
+            inputs = rotation, self.q_norm, self.k_norm, *store
+            qkv = self.qkv.run_fused(operator, x, *inputs, q_heads=config.heads, eps=config.eps)
+        else:
+            qkv = self.rotate(self.qkv(x), rotation, attn_metadata, kv_cache)
+        return self.out.defer(self.attend(qkv, attn_metadata, kv_cache))
 
-    def attend(self, qkv: Tensor, rotation: Tensor, attn_metadata: Attention, kv_cache: Tensor) -> Tensor:
+    def rotate(self, qkv: Tensor, rotation: Tensor, attn_metadata: Attention, kv_cache: Tensor) -> Tensor:
+        """Apply the norms and RoPE to the projection's result, and write to the KV cache if the pass does."""
         config = self.config
         qkv = qkv.view(qkv.shape[0], config.heads + 2 * config.kv_heads, config.head_dim)
-        slot_mapping = attn_metadata.slot_mapping if isinstance(attn_metadata, AttentionMetadata) else None
-        if slot_mapping is None:
-            qkv = norm_rope(qkv, rotation, self.q_norm, self.k_norm, q_heads=config.heads, eps=config.eps)
-        else:
-            qkv = norm_rope_store(
-                qkv, rotation, self.q_norm, self.k_norm, kv_cache, slot_mapping, q_heads=config.heads, eps=config.eps
-            )
+        store = _where_to_store(attn_metadata, kv_cache)
+        operator: Callable[..., Tensor] = norm_rope_store if store else norm_rope
+        return operator(qkv, rotation, self.q_norm, self.k_norm, *store, q_heads=config.heads, eps=config.eps)
+
+    def attend(self, qkv: Tensor, attn_metadata: Attention, kv_cache: Tensor) -> Tensor:
         if isinstance(attn_metadata, AttentionMetadata):
             return paged_attention(qkv, kv_cache, attn_metadata, self.window).flatten(1)
         return attn_metadata.attend(qkv, kv_cache, self.window).flatten(1)
@@ -78,9 +87,17 @@ class GatedAttention(SelfAttention):
         self.k_norm = frozen(weights.norm("k_norm")[None, order])
         self.split_sizes = (heads + 2 * kv_heads) * head_dim, heads * head_dim
 
-    def forward(self, x: Tensor, rotation: Tensor, attn_metadata: Attention, kv_cache: Tensor) -> Tensor:
+    def forward(self, x: Normed, rotation: Tensor, attn_metadata: Attention, kv_cache: Tensor) -> Projected:
         qkv, gate = self.qkv(x).split_with_sizes(self.split_sizes, 1)
-        return self.out(sigmoid_gate(self.attend(qkv, rotation, attn_metadata, kv_cache), gate))
+        qkv = self.rotate(qkv, rotation, attn_metadata, kv_cache)
+        return self.out.defer(sigmoid_gate(self.attend(qkv, attn_metadata, kv_cache), gate))
+
+
+def _where_to_store(attn_metadata: Attention, kv_cache: Tensor) -> tuple[Tensor, ...]:
+    """Return the KV cache and the slot mapping, or nothing if the pass only reads the cache."""
+    if isinstance(attn_metadata, AttentionMetadata) and attn_metadata.slot_mapping is not None:
+        return kv_cache, attn_metadata.slot_mapping
+    return ()
 
 
 def _partial_rope_order(head_dim: int, pairs: int) -> list[int]:

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from dspine_plugins.norm import add_norm
 from dspine_runtime.utils.device import release_free_memory
 
 from .attention import Attention
+from .deferred import Normed, Projected, add_and_norm
 from .weight_loader import WeightLoader
 
 MakeSublayer = Callable[[WeightLoader, int], nn.Module]
@@ -31,15 +31,15 @@ class DecoderLayer(nn.Module):
         self.eps = eps
 
     def forward(
-        self, x: Tensor, residual: Tensor, rotation: Tensor, attn_metadata: Attention, cache: Any
-    ) -> tuple[Tensor, Tensor]:
+        self, x: Normed, residual: Tensor, rotation: Tensor, attn_metadata: Attention, cache: Any
+    ) -> tuple[Projected, Tensor]:
         """Return the MLP's output, and the residual that it is yet to be added to. All are [tokens, hidden].
 
         `cache` is an attention layer's KV cache, or a Gated DeltaNet layer's `GDNMetadata`.
         """
         # Calling `forward` skips PyTorch's hooks, whose overhead shows with a small model on the CPU.
-        x = self.mixer.forward(x, rotation, attn_metadata, cache)
-        x, residual = add_norm(x, self.mlp_norm, residual, eps=self.eps)
+        mixed = self.mixer.forward(x, rotation, attn_metadata, cache)
+        x, residual = add_and_norm(mixed, self.mlp_norm, residual, self.eps)
         return self.mlp.forward(x), residual
 
 

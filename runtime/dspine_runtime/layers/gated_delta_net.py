@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from dspine_plugins.attention import AttentionMetadata
 from dspine_plugins.gdn import GDNSizes, gdn_chains, gdn_trees
 
+from .deferred import Normed, Projected
 from .linear import frozen
 from .weight_loader import WeightLoader
 
@@ -41,8 +42,8 @@ class GatedDeltaNet(nn.Module):
         self.rates = frozen(torch.stack((decay, weights.tensor("dt_bias"))).float())
 
     def forward(
-        self, x: Tensor, rotation: Tensor, attn_metadata: AttentionMetadata, gdn_metadata: GDNMetadata
-    ) -> Tensor:
+        self, x: Normed, rotation: Tensor, attn_metadata: AttentionMetadata, gdn_metadata: GDNMetadata
+    ) -> Projected:
         state, req_indices, parents, nodes, log = gdn_metadata
         key_heads = self.sizes.key_heads
         key_dim = self.sizes.key_dim
@@ -54,4 +55,4 @@ class GatedDeltaNet(nn.Module):
             output = gdn_trees(
                 *inputs, parents, dfs_ranges, log, key_heads=key_heads, key_dim=key_dim, eps=self.eps, nodes=nodes
             )
-        return self.out(output)
+        return self.out.defer(output)

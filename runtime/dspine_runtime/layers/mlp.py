@@ -1,9 +1,11 @@
 """The feed-forward half of a decoder layer."""
 
-from torch import Tensor, nn
+from torch import nn
 
+from dspine_plugins.gemm_swiglu import linear_swiglu
 from dspine_plugins.swiglu import swiglu
 
+from .deferred import Normed, Projected
 from .weight_loader import WeightLoader
 
 
@@ -15,5 +17,6 @@ class GatedMLP(nn.Module):
         self.gate_up = weights.linear("gate_proj", "up_proj")
         self.down = weights.linear("down_proj")
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down(swiglu(self.gate_up(x)))
+    def forward(self, x: Normed) -> Projected:
+        gate_up = self.gate_up
+        return self.down.defer(gate_up.run_fused(linear_swiglu, x) if gate_up.fused else swiglu(gate_up(x)))

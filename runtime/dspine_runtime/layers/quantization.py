@@ -7,15 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dspine_plugins.gemm import (
-    Quantization,
-    default_tiling,
-    dense_linear,
-    dequantize,
-    quantize,
-    scaled_linear,
-)
+from dspine_plugins.gemm import DEFAULT_TILING, linear
 from dspine_plugins.panel_gemm import panel_in_features, panel_linear, to_panels
+from dspine_plugins.quantization import Quantization, dequantize, quantize
 from dspine_runtime.utils.device import cpu_multiplies_bfloat16
 
 _ROWS_AT_ONCE = 1024  # Comparing weights in pieces of this size needs no large float32 copy.
@@ -42,12 +36,12 @@ class WeightMatrix:
     def in_features(self) -> int:
         return self.weight.shape[1]
 
-    def multiply(self, x: Tensor, tiling: int | None = None) -> Tensor:
-        """Return `x @ weight.T`. `tiling` picks a layout of our GEMM kernel, and None takes the format's default."""
-        return self.gemm(x, self.weight, self.scales, tiling)
+    def multiply(self, x: Tensor) -> Tensor:
+        """Return `x @ weight.T`."""
+        return self.gemm(x, self.weight, self.scales)
 
     @classmethod
-    def gemm(cls, x: Tensor, weight: Tensor, scales: Tensor | None, tiling: int | None) -> Tensor:
+    def gemm(cls, x: Tensor, weight: Tensor, scales: Tensor | None) -> Tensor:
         """Do the work of `multiply`. It takes the tensors, so that `Linear` need not make an object for each call."""
         raise NotImplementedError
 
@@ -74,13 +68,11 @@ class WeightMatrix:
 
 
 class DenseMatrix(WeightMatrix):
-    """One ordinary floating-point tensor. By default PyTorch multiplies by it."""
+    """One ordinary floating-point tensor."""
 
     @classmethod
-    def gemm(cls, x: Tensor, weight: Tensor, scales: Tensor | None, tiling: int | None) -> Tensor:
-        if tiling is None:
-            return F.linear(x, weight)
-        return dense_linear(x, weight, tiling=tiling)
+    def gemm(cls, x: Tensor, weight: Tensor, scales: Tensor | None) -> Tensor:
+        return F.linear(x, weight)
 
     def to_dense(self, dtype: torch.dtype) -> Tensor:
         return self.weight.to(dtype)
@@ -116,7 +108,7 @@ class PanelMatrix(WeightMatrix):
         return panel_in_features(self.weight)
 
     @classmethod
-    def gemm(cls, x: Tensor, weight: Tensor, scales: Tensor | None, tiling: int | None) -> Tensor:
+    def gemm(cls, x: Tensor, weight: Tensor, scales: Tensor | None) -> Tensor:
         assert scales is not None
         return panel_linear(x, weight, scales)
 
@@ -128,9 +120,9 @@ class OneDnnMatrix(WeightMatrix):
     """One dense tensor in the blocked layout of oneDNN, PyTorch's CPU library. It cannot be traced or exported."""
 
     @classmethod
-    def gemm(cls, x: Tensor, weight: Tensor, scales: Tensor | None, tiling: int | None) -> Tensor:
+    def gemm(cls, x: Tensor, weight: Tensor, scales: Tensor | None) -> Tensor:
         if x.dtype is not weight.dtype:
-            return cls.gemm(x.to(weight.dtype), weight, scales, tiling).to(x.dtype)
+            return cls.gemm(x.to(weight.dtype), weight, scales).to(x.dtype)
         return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
 
     def packed(self, dtype: torch.dtype) -> WeightMatrix:
@@ -151,11 +143,8 @@ class QuantizedMatrix(WeightMatrix):
         return 4 * self.weight.shape[1]
 
     @classmethod
-    def gemm(cls, x: Tensor, weight: Tensor, scales: Tensor | None, tiling: int | None) -> Tensor:
-        assert scales is not None
-        if tiling is None:
-            tiling = default_tiling(len(weight))
-        return scaled_linear(x, weight, scales, fp8=cls.quantization == "fp8", tiling=tiling)
+    def gemm(cls, x: Tensor, weight: Tensor, scales: Tensor | None) -> Tensor:
+        return linear(x, weight, scales, eps=0.0, fp8=cls.quantization == "fp8", tiling=DEFAULT_TILING)
 
     def to_dense(self, dtype: torch.dtype) -> Tensor:
         packed_weight, scales = self.tensors

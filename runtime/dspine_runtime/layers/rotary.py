@@ -3,16 +3,14 @@
 import torch
 from torch import Tensor, nn
 
+from dspine_plugins.rotary import rotary_angles
 from dspine_runtime.config.decoder import DecoderConfig
 
 from .linear import frozen
 
 
 class Rotary(nn.Module):
-    """Maps positions [...] to the cosines and sines [..., 2, head_dim] that `norm_rope` takes as its `rotation`.
-
-    They are computed on each call, so no position can lie beyond the end of a table.
-    """
+    """Maps positions [...] to the cosines and sines [..., 2, head_dim] that `norm_rope` takes as its `rotation`."""
 
     def __init__(self, config: DecoderConfig, device: torch.device) -> None:
         super().__init__()
@@ -24,6 +22,4 @@ class Rotary(nn.Module):
         self.scales = None if scale == 1 else frozen(torch.where(self.frequencies == 0, 1.0, scale).float())
 
     def forward(self, positions: Tensor) -> Tensor:
-        angles = positions[..., None] * self.frequencies
-        rotation = torch.stack((angles.cos(), angles.sin()), -2)
-        return rotation if self.scales is None else rotation * self.scales
+        return rotary_angles(positions, self.frequencies, self.scales)

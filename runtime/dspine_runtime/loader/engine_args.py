@@ -7,7 +7,7 @@ import os
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal
 
-from dspine_runtime.core.limits import CPU_NUM_TOKENS, DEFAULT_BATCH_SIZE, DEFAULT_NUM_TOKENS
+from dspine_runtime.core.limits import CPU_NUM_TOKENS, DEFAULT_BATCH_SIZE, DEFAULT_NUM_TOKENS, GPU_BATCH_SIZE
 
 if TYPE_CHECKING:
     import torch
@@ -55,7 +55,7 @@ class EngineArgs:
     )
     batch_invariant: bool | None = field(
         default=None,
-        metadata=_about("target", "give a token the same bits in any batch or tree (default: on, except on a GPU)"),
+        metadata=_about("target", "give a token the same bits in any batch or tree (default: on)"),
     )
     speculation: str = field(
         default="auto",
@@ -91,7 +91,10 @@ class EngineArgs:
     )
     max_batch_size: int | None = field(
         default=None,
-        metadata=_about("limits", f"the most requests that run together (default: {DEFAULT_BATCH_SIZE})"),
+        metadata=_about(
+            "limits",
+            f"the most requests that run together (default: {DEFAULT_BATCH_SIZE}; up to {GPU_BATCH_SIZE} on a GPU)",
+        ),
     )
     max_seq_len: int | None = field(
         default=None,

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -22,7 +22,7 @@ from dspine_runtime.engine.remote.client import DraftClient
 from dspine_runtime.engine.remote.plugin import RemoteDrafts
 from dspine_runtime.executor.model_runner import Execution, ModelRunner
 from dspine_runtime.executor.round import RoundExecutor
-from dspine_runtime.layers.linear import Linear, pack_weights
+from dspine_runtime.layers.linear import LMHead, pack_weights
 from dspine_runtime.layers.quantization import as_matrix
 from dspine_runtime.models.causal_lm import CausalLM
 from dspine_runtime.models.drafters.registry import make_tables
@@ -76,11 +76,11 @@ def load_target(checkpoints: Checkpoints, options: ResolvedArgs) -> CausalLM:
         model = checkpoint.config.model_class(config, read, checkpoint.head_name, pack_for=options.gemm_dtype)
         if options.quantization == "int8":
             _quantize_head(model)
-        return _prepared(model, options)
+        return _prepared(model, options, options.batch_invariant)
 
 
 def _quantize_head(model: CausalLM) -> None:
-    model.head = Linear(as_matrix(model.head_matrix, "int8"))
+    model.head = LMHead(as_matrix(model.head_matrix, "int8"))
 
 
 @torch.inference_mode()
@@ -105,7 +105,7 @@ def load_engine(
         batch_invariant=options.batch_invariant,
         **asdict(drafting),
     )
-    shapes = RoundShapes(drafting.max_draft_tokens + 1, adaptive=drafting.speculation == "auto")
+    shapes = drafting.shapes
 
     with make_current(options.device):
         startup = startup or Startup(options.device)
@@ -121,7 +121,8 @@ def load_engine(
         else:
             engine, resolved = loader.with_block_drafter(draft, checkpoints.bundle, resolved)
         startup.check_engine(engine)
-    return engine, replace(resolved, checks=startup.checks)
+        invariant = options.batch_invariant and startup.check_invariance(engine, required=options.requires_invariance)
+    return engine, replace(resolved, batch_invariant=invariant, checks=startup.checks)
 
 
 @torch.inference_mode()
@@ -161,6 +162,8 @@ class _Loader:
             return RoundExecutor(target, drafter, limits, self._ngram_drafter(drafter.depth))
 
         modules = torch_backend(config, read)
+        if options.device.type == "cuda":
+            autotune_gemms(cast(nn.Module, modules.context), options.device, batch_invariant=False)
         self.startup.check_kernels(partial(make_executor, modules), options.sizes, self.shapes)
         choice = choose_backend(options.backend, bundle, config, modules, target.embedding, tables)
         del modules  # TensorRT engines hold weights of their own.
@@ -193,7 +196,7 @@ class _Loader:
         model = draft.model.config.model_class(config.decoder, read, draft.model.head_name, pack_for=options.gemm_dtype)
         if drafting.draft_precision == "int8":
             _quantize_head(model)
-        weights = _weights(target, _prepared(model, options))
+        weights = _weights(target, _prepared(model, options, batch_invariant=False))
         # A hybrid target cannot judge several prefixes in one pass, since its recurrent state exists only for the last.
         plugins = [] if target.config.gdn else [self._prefix_verifier(model, weights)]
 
@@ -261,7 +264,7 @@ class _Loader:
             self.target.config,
             draft_config,
             self.options.dtype,
-            self.options.gemm_dtype,
+            self.options.batch_invariant,
             backend,
             self.options.drafting,
         )
@@ -298,10 +301,10 @@ def _drafter_check(choice: Choice) -> Check:
     return Check("drafter", "passed", f"{choice.backend.name}: {choice.parity}")
 
 
-def _prepared(model: CausalLM, options: ResolvedArgs) -> CausalLM:
+def _prepared(model: CausalLM, options: ResolvedArgs, batch_invariant: bool) -> CausalLM:
     pack_weights(model, options.gemm_dtype)
     if options.device.type == "cuda":
-        autotune_gemms(model, options.device)
+        autotune_gemms(model, options.device, batch_invariant=batch_invariant)
     return model
 
 

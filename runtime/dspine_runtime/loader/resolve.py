@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from dspine_plugins.accept import MAX_NODES
-from dspine_plugins.gemm import Quantization
 from dspine_plugins.panel_gemm import panel_linear
+from dspine_plugins.quantization import Quantization
 from dspine_runtime.backends.selector import BACKENDS, check_engines, reason_for_torch
 from dspine_runtime.checkpoints.bundle import LIMITS
 from dspine_runtime.checkpoints.drafters.lm import MAX_DEPTH, LMDraftConfig
@@ -17,6 +17,7 @@ from dspine_runtime.core.limits import CPU_NUM_TOKENS, check_limits, default_lim
 from dspine_runtime.engine.remote.client import MAX_COUNT, check_address
 from dspine_runtime.engine.remote.pacing import MODES
 from dspine_runtime.spec_decode.tree_builder import Drafting
+from dspine_runtime.startup.kv_sizing import gpu_batch_size
 from dspine_runtime.utils.device import choose_device, choose_dtype
 from dspine_runtime.utils.errors import check_choice, check_integer
 
@@ -39,6 +40,7 @@ class ResolvedArgs:
     dtype: torch.dtype
     quantization: Quantization | None
     batch_invariant: bool
+    requires_invariance: bool  # It was asked for by name, so a GPU on which it fails is refused.
     backend: str
     drafting: Drafting
     sizes: dict[str, int]  # The limits, by name. Without kv_cache_tokens, the KV cache is as large as fits.
@@ -47,7 +49,7 @@ class ResolvedArgs:
     @property
     def gemm_dtype(self) -> torch.dtype:
         """The dtype that the target's weights are packed for. Float32 selects our batch-invariant CPU kernel."""
-        return torch.float32 if self.batch_invariant else self.dtype
+        return torch.float32 if self.batch_invariant and self.device.type == "cpu" else self.dtype
 
 
 def resolve_config(checkpoints: Checkpoints, **options: Any) -> ResolvedArgs:
@@ -68,20 +70,23 @@ def resolve_config(checkpoints: Checkpoints, **options: Any) -> ResolvedArgs:
     quantization = None if asked is None else check_quantization(asked)
     invariant = _batch_invariant(args.batch_invariant, device)
 
+    remote = None
     if args.remote_draft is not None:
         remote = check_address(args.remote_draft), check_choice("remote_draft_mode", args.remote_draft_mode, MODES)
         drafting = _remote_drafting(checkpoints, args)
-        return ResolvedArgs(device, dtype, quantization, invariant, args.backend, drafting, sizes, remote)
-    if args.remote_draft_mode != "auto":
+    elif args.remote_draft_mode != "auto":
         raise ValueError("remote_draft_mode needs remote_draft")
-
-    drafting = _local_drafting(checkpoints, args, device, dtype)
+    else:
+        drafting = _local_drafting(checkpoints, args, device, dtype)
     backend = check_choice("backend", args.backend, BACKENDS)
     if backend not in ("auto", "torch"):
         if bundle is None:
             raise ValueError(f"backend {backend} needs engines; run dspine-build, and load the bundle that it writes")
         check_engines(bundle, backend, device, dtype, drafting.draft_precision)
-    return ResolvedArgs(device, dtype, quantization, invariant, backend, drafting, sizes)
+    if device.type == "cuda" and args.max_batch_size is None and bundle is None:
+        sizes["max_batch_size"] = gpu_batch_size(checkpoints.target, dtype, bool(quantization), drafting.shapes, device)
+    required = bool(args.batch_invariant)
+    return ResolvedArgs(device, dtype, quantization, invariant, required, backend, drafting, sizes, remote)
 
 
 def check_quantization(name: str) -> Quantization:
@@ -92,9 +97,9 @@ def check_quantization(name: str) -> Quantization:
 def _batch_invariant(asked: bool | None, device: torch.device) -> bool:
     if not isinstance(asked, bool | None):
         raise ValueError(f"batch_invariant must be True or False, not {asked!r:.60}")
-    is_possible = device.type == "cpu" and panel_linear.cpu_kernel is not None
+    is_possible = device.type == "cuda" or panel_linear.cpu_kernel is not None
     if asked and not is_possible:
-        raise ValueError(f"batch_invariant needs the CPU kernels, which do not run on this {device.type} device")
+        raise ValueError("batch_invariant needs the CPU kernels, which do not run on this processor")
     return is_possible if asked is None else asked
 
 

@@ -10,14 +10,15 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dspine_plugins.attention import AttentionMetadata
-from dspine_plugins.norm import add_norm, rms_norm
+from dspine_plugins.norm import rms_norm
 from dspine_plugins.operator import is_traced
 from dspine_runtime.config.decoder import EMBEDDING, DecoderConfig, read_decoder
 from dspine_runtime.config.drafters.block import EMBEDDING_LAYER_ID
 from dspine_runtime.layers.attention import SelfAttention
 from dspine_runtime.layers.decoder_layer import DecoderStack
+from dspine_runtime.layers.deferred import Normed, add_and_norm, finished
 from dspine_runtime.layers.gated_delta_net import GDNMetadata
-from dspine_runtime.layers.linear import Linear, frozen
+from dspine_runtime.layers.linear import LMHead, frozen
 from dspine_runtime.layers.mlp import GatedMLP
 from dspine_runtime.layers.rotary import Rotary
 from dspine_runtime.layers.weight_loader import Reader, WeightLoader
@@ -61,7 +62,7 @@ class CausalLM(nn.Module):
         self.layers = DecoderStack(WeightLoader(config, read, "model.", pack_for), self.make_mixer, self.make_mlp)
         # `head` may later be packed or quantised. Drafters look rows up in `head_matrix`, which stays plain.
         self.head_matrix = self.embedding if head_name == EMBEDDING else frozen(read(head_name))
-        self.head = Linear(self.head_matrix)
+        self.head = LMHead(self.head_matrix)
         self.rotary = Rotary(config, self.embedding.device)
         self._cpu_graphs = WeakIdKeyDictionary()
         """By the first layer's KV cache, the graphs that use that cache. They go when it does."""
@@ -104,11 +105,11 @@ class CausalLM(nn.Module):
         rotation: Tensor,
         attn_metadata: AttentionMetadata,
     ) -> tuple[Tensor, list[Tensor]]:
-        x = rms_norm(residual, self.layers.first_norm, eps=self.config.eps)
+        x: Normed = rms_norm(residual, self.layers.first_norm, eps=self.config.eps)
         aux_hidden_states = {EMBEDDING_LAYER_ID: residual}
         for index, (layer, cache) in enumerate(zip(self.layers, caches)):
-            x, residual = layer(x, residual, rotation, attn_metadata, cache)
-            x, residual = add_norm(x, layer.next_norm, residual, eps=self.config.eps)
+            output, residual = layer(x, residual, rotation, attn_metadata, cache)
+            x, residual = add_and_norm(output, layer.next_norm, residual, self.config.eps)
             if index in target_layer_ids:
                 aux_hidden_states[index] = residual
-        return x, [aux_hidden_states[index] for index in target_layer_ids]
+        return finished(x), [aux_hidden_states[index] for index in target_layer_ids]

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dspine_plugins.attention import tree_attention
+from dspine_plugins.embed_block import embed_block
 from dspine_runtime.batch.kv_cache import allocate_kv_caches
 from dspine_runtime.batch.request_states import Batch, RequestStates
-from dspine_runtime.config.drafters.block import BlockConfig
+from dspine_runtime.config.drafters.block import SHORTEST_BLOCK, BlockConfig
 from dspine_runtime.core.limits import Limits
 from dspine_runtime.layers.rotary import Rotary
 from dspine_runtime.models.cpu_graph import MOST_TOKENS, GraphedFunction
@@ -49,7 +49,6 @@ class BlockPass:
         self.kv_caches = allocate_kv_caches(config.decoder, num_pages, limits.page_size, embedding)
         self._embedding = embedding
         self._rotary = Rotary(config.decoder, embedding.device)
-        self._offsets = torch.arange(config.block, dtype=torch.int32, device=embedding.device)
         self._cpu_graphs = GraphedFunction()
 
     def update_context(self, aux_hidden_states: Tensor, positions: Tensor, slot_mapping: Tensor) -> None:
@@ -57,13 +56,20 @@ class BlockPass:
         kv = self.backend.context(aux_hidden_states, self._rotary(positions))
         self.kv_caches.flatten(1, 2)[:, slot_mapping] = kv.permute(2, 0, 1, 3, 4)
 
-    def draft(self, batch: Batch) -> tuple[Tensor, ...]:
-        """Run `BlockGraph` on each request's anchor followed by mask tokens, and return its outputs."""
-        if batch.req_indices.is_cpu and len(batch.req_indices) > _MAX_CPU_BATCH:
-            return self._draft_in_chunks(batch)
-        inputs = batch.anchors, batch.context_lens, batch.page_table
-        if self._may_replay(len(batch.anchors)):
+    def draft(
+        self, anchors: Tensor, context_lens: Tensor, page_table: Tensor, depth: int | None = None
+    ) -> tuple[Tensor, ...]:
+        """Run `BlockGraph` on each request's anchor followed by mask tokens, and return its outputs.
+
+        On a GPU, a drafter that `has_short_blocks` drafts no more than `depth` positions.
+        """
+        inputs = anchors, context_lens, page_table
+        if anchors.is_cpu and len(anchors) > _MAX_CPU_BATCH:
+            return self._draft_in_chunks(inputs)
+        if self._may_replay(len(anchors)):
             return self._cpu_graphs.call(self._run_block, *inputs)
+        if depth and self.config.has_short_blocks and not anchors.is_cpu:
+            return self._run_block(*inputs, min(max(depth + 1, SHORTEST_BLOCK), self.config.block))
         return self._run_block(*inputs)
 
     def _may_replay(self, requests: int) -> bool:
@@ -72,16 +78,26 @@ class BlockPass:
         has_kernel = tree_attention.choose((self._embedding, self.kv_caches)) == "cpu_kernel"
         return is_small and has_kernel and self.backend.name == "torch" and torch.is_inference_mode_enabled()
 
-    def _run_block(self, anchors: Tensor, context_lens: Tensor, page_table: Tensor) -> tuple[Tensor, ...]:
-        tokens = torch.where(self._offsets == 0, anchors[:, None], self.config.mask_token)
-        embeddings = F.embedding(tokens, self._embedding)
-        rotation = self._rotary(context_lens[:, None] + self._offsets)
+    def _run_block(
+        self, anchors: Tensor, context_lens: Tensor, page_table: Tensor, block: int | None = None
+    ) -> tuple[Tensor, ...]:
+        embeddings, rotation = embed_block(
+            self._embedding,
+            anchors,
+            context_lens,
+            self._rotary.frequencies,
+            self._rotary.scales,
+            block=block or self.config.block,
+            mask_token=self.config.mask_token,
+        )
         resident = *self.tables.inputs, *self.kv_caches.unbind()
         return self.backend.block(embeddings, rotation, anchors, context_lens, page_table, *resident)
 
-    def _draft_in_chunks(self, batch: Batch) -> tuple[Tensor, ...]:
-        split_fields = [tensor.split(_MAX_CPU_BATCH) for tensor in batch]
-        chunk_outputs = [self.draft(Batch(*fields)) for fields in zip(*split_fields)]
+    def _draft_in_chunks(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        split_inputs = [tensor.split(_MAX_CPU_BATCH) for tensor in inputs]
+        chunk_outputs = [
+            self.draft(anchors, context_lens, pages) for anchors, context_lens, pages in zip(*split_inputs)
+        ]
         return tuple(torch.cat(outputs) for outputs in zip(*chunk_outputs))
 
 
@@ -108,9 +124,12 @@ class BlockDrafter:
         if not may_defer or len(self._deferred) == _MAX_DEFERRED_UPDATES:
             self.catch_up()
 
-    def propose(self, state: RequestStates, batch: Batch) -> Tree:
+    def propose(self, state: RequestStates, batch: Batch, useful_depth: int) -> Tree:
         self.catch_up()
-        return self.tree_builder.build(state, batch, *self.block.draft(batch))
+        fills_a_tree = self.block.config.candidates**useful_depth >= self.tree_builder.num_nodes
+        depth = useful_depth if fills_a_tree else None
+        outputs = self.block.draft(batch.anchors, batch.context_lens, batch.page_table, depth)
+        return self.tree_builder.build(state, batch, *outputs)
 
     def catch_up(self) -> None:
         """Write all the deferred updates to the KV cache in one pass."""

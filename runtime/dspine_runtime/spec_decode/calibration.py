@@ -10,11 +10,11 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dspine_plugins.edges import FEATURES, RAW_WEIGHTS
 from dspine_plugins.ngram import CASES, MATCH_LENGTHS, NgramMatch
+from dspine_plugins.path_examples import path_examples
 from dspine_runtime.utils.device import upload
 
 _PRIOR_WEIGHTS = (
@@ -75,20 +75,9 @@ class Calibration:
     def collect_features(
         self, candidates: Tensor, features: Tensor, match: NgramMatch | None, tokens: Tensor
     ) -> Tensor:
-        """On the device, gather the features and labels [requests, width] along the emitted `tokens`.
-
-        The label of a step is the emitted token's index among the candidates, or k if it is not one of them. Steps past
-        a request's last emitted token hold arbitrary values.
-        """
-        tokens = F.pad(tokens, (0, max(self._depth - tokens.shape[1], 0)))
-        is_candidate, candidate_indices = (candidates == tokens[:, : self._depth, None]).max(-1)
-        parent_indices = F.pad(candidate_indices, (1, -1))
-        edge_features = features.take_along_dim(parent_indices[..., None, None, None], 2).flatten(1)
-        labels = candidate_indices.where(is_candidate, self._k)
-        columns = [edge_features, labels]
-        if match:
-            columns.append(ngram_features(match, tokens))
-        return torch.cat(columns, 1)
+        """On the device, gather the features and labels [requests, width] along the emitted `tokens`."""
+        examples = path_examples(features, candidates, tokens, max_depth=self._depth)
+        return torch.cat((examples, ngram_features(match, tokens)), 1) if match else examples
 
     def learn(self, calibration_features: np.ndarray, emitted: int, sampled: bool) -> Callable[[], object] | None:
         """On the host, record one request's round, and fit once there are enough examples.
@@ -126,7 +115,7 @@ class Calibration:
     def _fit_edges(self, mode: int, features: np.ndarray, labels: np.ndarray, num_emitted: np.ndarray) -> None:
         """Take one Newton step on the softmax's log-likelihood, with a Hessian that includes earlier batches."""
         # A step is an example only if every token before it was a candidate. Otherwise its parent has no features.
-        is_example = (np.arange(self._depth) < num_emitted) & _all_before(labels < self._k)
+        is_example = (np.arange(self._depth) < num_emitted) & _all_before(labels < self._k) & (labels >= 0)
         labels = labels[is_example]
         features = features[is_example]
         num_examples = len(labels)

@@ -25,8 +25,8 @@ class Tree(NamedTuple):
     """[requests, nodes] holds the index of each node's parent. The anchor is its own parent."""
     scores: Tensor
     """[requests, nodes] holds the log-probability that each node is accepted. No node scores above an earlier one."""
-    failed: Tensor
-    """[requests] is True where the drafter's output was not finite. That tree is still valid, but is a poor guess."""
+    logits: Tensor | None = None
+    """[requests, ...] holds the draft model's output. If it is not finite, the tree is valid but a poor guess."""
     calibration_features: Callable[[Tensor], Tensor] | None = None
     """Given the tokens that the round emitted, this returns the input of `Calibration.learn` for each request."""
 
@@ -34,7 +34,7 @@ class Tree(NamedTuple):
     def without_drafts(cls, anchors: Tensor) -> "Tree":
         """Make the trees of plain decoding, which hold only the anchors."""
         zeros = torch.zeros_like(anchors)[:, None]
-        return cls(tokens=anchors[:, None], parents=zeros, scores=zeros.float(), failed=zeros[:, 0].bool())
+        return cls(tokens=anchors[:, None], parents=zeros, scores=zeros.float())
 
 
 class TargetHiddenStates(NamedTuple):
@@ -76,5 +76,8 @@ class Drafter(Protocol):
     def update_context(self, state: RequestStates, hidden_states: TargetHiddenStates, /) -> None:
         """Take in the tokens that the target has just processed. This is called after every prefill pass and round."""
 
-    def propose(self, state: RequestStates, batch: Batch, /) -> Tree:
-        """Draft a tree for each request. On a GPU this is captured in a CUDA graph, so it must not synchronise."""
+    def propose(self, state: RequestStates, batch: Batch, useful_depth: int, /) -> Tree:
+        """Draft a tree for each request. The drafter may save work by guessing no further than `useful_depth`.
+
+        On a GPU this is captured in a CUDA graph, so it must not synchronise.
+        """

@@ -39,9 +39,9 @@ class HostDrafter:
     def update_context(self, state: RequestStates, hidden_states: TargetHiddenStates) -> None:
         """There is no context to update."""
 
-    def propose(self, state: RequestStates, batch: Batch) -> Tree:
+    def propose(self, state: RequestStates, batch: Batch, useful_depth: int) -> Tree:
         chains = self._chains[batch.req_indices]
         tokens = batch.anchors[:, None].where(self._nodes == 0, chains)
         parents = (self._nodes - 1).clamp(min=0).expand_as(tokens)
         scores = (_LOG_PROBABILITY_A_STEP * self._nodes).where(self._nodes < chains[:, :1], -torch.inf)
-        return Tree(tokens, parents, scores, failed=torch.zeros_like(batch.req_indices, dtype=torch.bool))
+        return Tree(tokens, parents, scores)

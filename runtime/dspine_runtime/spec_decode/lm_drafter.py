@@ -63,7 +63,7 @@ class LMDrafter:
             if self.fixed_shapes or num_missing.max() >= _MAX_DEFERRED_TOKENS:
                 self._catch_up(state, batch, num_cached, num_missing, max_query_len=1)
 
-    def propose(self, state: RequestStates, batch: Batch) -> Tree:
+    def propose(self, state: RequestStates, batch: Batch, useful_depth: int) -> Tree:
         running = state.remaining[batch.req_indices] > 0
         max_query_len = self.depth + 1 if self.fixed_shapes else LAG + 1
         seq_lens = batch.context_lens + 1

@@ -28,18 +28,17 @@ class NgramDrafter:
     def update_context(self, state: RequestStates, hidden_states: TargetHiddenStates) -> None:
         """The only context is the request's tokens, which `state` already holds."""
 
-    def propose(self, state: RequestStates, batch: Batch) -> Tree:
+    def propose(self, state: RequestStates, batch: Batch, useful_depth: int) -> Tree:
         match = self._find_match(state, batch)
         has_match = match.cases % MATCH_LENGTHS > 0
-        copy_probs = self.calibration.copy_probs.view(-1)[match.cases].where(has_match, 0)
+        copy_probs = match.copy_probs.where(has_match, 0)
         scores = F.pad(copy_probs.log().cumsum(1), (1, 0))
         tokens = torch.cat((batch.anchors[:, None], match.tokens), 1)
-        failed = torch.zeros_like(batch.req_indices, dtype=torch.bool)
         calibration_features = partial(ngram_features, match) if self.calibration.learns else None
-        return Tree(tokens, self._parents.expand_as(tokens), scores, failed, calibration_features)
+        return Tree(tokens, self._parents.expand_as(tokens), scores, calibration_features=calibration_features)
 
     def _find_match(self, state: RequestStates, batch: Batch) -> NgramMatch:
         """The search expects a draft model's candidate tokens. There is no such model, so -1 stands in for them."""
         candidates = batch.anchors.new_full((len(batch.anchors), 1, 1), -1)
         edges = torch.zeros_like(candidates[..., None], dtype=torch.float32)
-        return match_ngrams(state, batch, candidates, edges, self.depth)
+        return match_ngrams(state, batch, candidates, edges, self.calibration, self.depth)

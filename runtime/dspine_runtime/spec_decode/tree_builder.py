@@ -12,6 +12,7 @@ from dspine_plugins.select import select_tree
 from dspine_runtime.batch.request_states import Batch, RequestStates
 from dspine_runtime.checkpoints.drafters.lm import MAX_DEPTH, LMDraftConfig
 from dspine_runtime.checkpoints.drafters.registry import DraftConfig
+from dspine_runtime.core.round_shapes import RoundShapes
 
 from .calibration import Calibration
 from .drafter import Tree
@@ -27,6 +28,10 @@ class Drafting:
     copy_drafts: bool = False  # This adds n-gram (prompt-lookup) drafts.
     calibrate: bool = False
 
+    @property
+    def shapes(self) -> RoundShapes:
+        return RoundShapes(self.max_draft_tokens + 1, adaptive=self.speculation == "auto")
+
 
 class TreeBuilder:
     """Turns a drafter's logits into acceptance probabilities, adds n-gram drafts, and keeps the likeliest nodes.
@@ -35,7 +40,7 @@ class TreeBuilder:
     """
 
     def __init__(self, config: DraftConfig, drafting: Drafting, device: torch.device) -> None:
-        self._num_nodes = drafting.max_draft_tokens + 1
+        self.num_nodes = drafting.max_draft_tokens + 1
         self._chain = drafting.speculation == "chain"
         self._ngram_len = drafting.max_draft_tokens if drafting.copy_drafts else 0
         if isinstance(config, LMDraftConfig):
@@ -63,17 +68,15 @@ class TreeBuilder:
         match = None
         ngram_inputs: tuple[Tensor | None, ...] = (None, None, None, None)
         if self._ngram_len:
-            match = match_ngrams(state, batch, candidates, edges, self._ngram_len)
-            copy_probs = self.calibration.copy_probs.view(-1)[match.cases]
-            ngram_inputs = (match.tokens, match.candidate_indices, match.draft_probs, copy_probs)
+            match = match_ngrams(state, batch, candidates, edges, self.calibration, self._ngram_len)
+            ngram_inputs = (match.tokens, match.candidate_indices, match.draft_probs, match.copy_probs)
         tokens, parents, scores = select_tree(
-            edges, candidates, batch.anchors, *ngram_inputs, nodes=self._num_nodes, chain=self._chain
+            edges, candidates, batch.anchors, *ngram_inputs, nodes=self.num_nodes, chain=self._chain
         )
-        failed = ~transitions.sum((1, 2, 3)).isfinite()
         calibration_features = None
         if self.calibration.learns:
             calibration_features = partial(self.calibration.collect_features, candidates, features, match)
-        return Tree(tokens, parents, scores, failed, calibration_features)
+        return Tree(tokens, parents, scores, transitions, calibration_features)
 
     def best_child(self, state: RequestStates, batch: Batch, candidates: Tensor, logits: Tensor) -> Tensor:
         """Return the index of the anchor's child that `build` would rank first. Both tensors are [requests, k]."""
@@ -99,7 +102,9 @@ class TreeBuilder:
         )
 
 
-def match_ngrams(state: RequestStates, batch: Batch, candidates: Tensor, edges: Tensor, draft_len: int) -> NgramMatch:
+def match_ngrams(
+    state: RequestStates, batch: Batch, candidates: Tensor, edges: Tensor, calibration: Calibration, draft_len: int
+) -> NgramMatch:
     """Find each request's n-gram draft, and where its tokens are among a drafter's `candidates`."""
     fields = find_ngram_match(
         edges,
@@ -108,6 +113,7 @@ def match_ngrams(state: RequestStates, batch: Batch, candidates: Tensor, edges: 
         batch.req_indices,
         state.tokens,
         state.sampling_metadata,
+        calibration.copy_probs,
         draft_len=draft_len,
     )
     return NgramMatch(*fields)

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from dspine_plugins.accept import MAX_NODES
+from dspine_plugins.gemm import TOKEN_COUNTS
 from dspine_plugins.pack import PADDING_REQ_INDEX
 from dspine_plugins.sample import SamplingMetadata
-from dspine_runtime.core.round_shapes import RoundShape, RoundShapes, SamplerMode, batch_buckets
+from dspine_runtime.core.limits import Limits
+from dspine_runtime.core.round_shapes import RoundShape, RoundShapes, SamplerMode, batch_buckets, short_prefills
 from dspine_runtime.core.scheduler_output import PrefillChunk
 from dspine_runtime.engine.prefix_verification.scoring import score_prefixes
 from dspine_runtime.executor.round import RoundExecutor
@@ -35,7 +37,7 @@ _SAMPLING = (
     SamplingMetadata(repetition_penalty=2),
 )
 _PERIOD = 7  # The length of the phrase that each text repeats.
-_LARGEST_TILE = 256  # No kernel is specialised for more tokens than this.
+_LARGEST_TILE = TOKEN_COUNTS[-1] + 1  # All batches of this many tokens or more run the same kernels.
 
 
 class DummyBatch:
@@ -121,7 +123,7 @@ class DummyBatch:
         rounds += [shape for size in reversed(buckets) for shape in reversed(shapes.for_batch(size))]
         passes: list[Pass] = [partial(self.round, shape) for shape in dict.fromkeys(rounds)]
 
-        for tokens in reversed(_tile_sizes(min(limits.max_num_tokens, _LARGEST_TILE))):
+        for tokens in reversed(prefill_sizes(limits)):
             passes.append(partial(self.prefill, min(self.requests, tokens), tokens))
         for requests in _tile_sizes(min(limits.max_batch_size, limits.max_num_tokens))[1:]:
             passes.append(partial(self.prefill, requests, requests))
@@ -129,12 +131,13 @@ class DummyBatch:
             passes += [partial(self._score_prefixes, count) for count in reversed(_tile_sizes(_LARGEST_TILE))]
         return passes
 
-    def largest_passes(self, shapes: RoundShapes) -> tuple[Pass, Pass]:
-        """The round and the prefill pass that need the most memory."""
+    def largest_passes(self, shapes: RoundShapes) -> tuple[Pass, Pass, Pass]:
+        """Those that need the most memory: the round, the prefill pass that has a graph, and any prefill pass."""
         limits = self.executor.limits
         requests = min(limits.max_batch_size, limits.max_num_tokens)
         round_ = partial(self.round, shapes.largest(limits.max_batch_size))
-        return round_, partial(self.prefill, requests, limits.max_num_tokens)
+        short_prefill = partial(self.prefill, *short_prefills(limits)[-1])
+        return round_, short_prefill, partial(self.prefill, requests, limits.max_num_tokens)
 
     def round(self, shape: RoundShape) -> None:
         """One live request takes the last place, which is the one that too small a grid would miss."""
@@ -173,6 +176,11 @@ def _make_text(random: np.random.Generator, vocabulary: int, context: int, lengt
     noise = text[CONTEXTS[1] + 1 : context - 1]
     noise[:] = random.integers(vocabulary, size=len(noise))
     return text
+
+
+def prefill_sizes(limits: Limits) -> list[int]:
+    """Sizes of prefill passes that between them launch every specialisation of every kernel."""
+    return _tile_sizes(min(limits.max_num_tokens, _LARGEST_TILE))
 
 
 def _tile_sizes(most: int) -> list[int]:

@@ -1,6 +1,5 @@
 """Autotuning: finding the fastest GEMM kernel for each shape of a model's weights, by timing them on this GPU."""
 
-import bisect
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -9,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from dspine_plugins.gemm import FEW_ROWS, TILINGS, dense_linear, scaled_linear
+from dspine_plugins.gemm import DEFAULT_TILING, TILINGS, TOKEN_COUNTS, linear
 from dspine_plugins.operator import Call, intercept_kernels
 from dspine_runtime.layers.linear import Linear
 from dspine_runtime.utils.graph_capture import capture
@@ -22,15 +21,14 @@ from .compilation import compile_passes
 from .fallbacks import avoid_known_crashes, blaming_crashes_on, kernel_source_digest
 from .kv_sizing import size_of
 
-_TOKEN_COUNTS = (1, 16, 32, 64, FEW_ROWS)
-"""The batch sizes that are timed. Any other batch uses the kernel of the next larger size."""
+_PREFILL_TOKENS = 2048  # This size is timed for all batches beyond `TOKEN_COUNTS`.
 LEAST_BYTES = 8 << 20  # For smaller weights, the launch takes most of the time whichever kernel runs.
 
 log = logging.getLogger(__name__)
 
 
-def autotune_gemms(model: nn.Module, device: torch.device) -> None:
-    """Set `Linear.tilings` throughout a model. For dense weights, PyTorch's kernel is one of the candidates."""
+def autotune_gemms(model: nn.Module, device: torch.device, *, batch_invariant: bool) -> None:
+    """Set `Linear.tilings` throughout a model. With `batch_invariant`, all of them give the same bits."""
     avoid_known_crashes(device)
     groups: defaultdict[str, list[Linear]] = defaultdict(list)
     for module in model.modules():
@@ -39,41 +37,47 @@ def autotune_gemms(model: nn.Module, device: torch.device) -> None:
             groups[repr(shapes)].append(module)
     dtype = next(model.parameters()).dtype
     for key, modules in track([*groups.items()], "Tuning GEMM kernels"):
-        operator = scaled_linear if modules[0].format.quantization else dense_linear
-        if operator.fallback:
+        if linear.fallback:
             continue
-        identity = key, dtype, kernel_source_digest()
-        fastest = measured_once("gemm", identity, device, partial(_fastest, modules, dtype, device))
-        tilings = {tokens: fastest[bisect.bisect_left(_TOKEN_COUNTS, tokens)] for tokens in range(1, FEW_ROWS + 1)}
+        identity = key, dtype, batch_invariant, kernel_source_digest()
+        tilings = measured_once("gemm", identity, device, partial(_fastest, modules, dtype, device, batch_invariant))
         for module in modules:
             module.tilings = tilings
 
 
-def _fastest(modules: Sequence[Linear], dtype: torch.dtype, device: torch.device) -> list[int | None]:
-    """Return the fastest tiling for each of `_TOKEN_COUNTS`, where None means the weight format's default kernel.
+def _fastest(modules: Sequence[Linear], dtype: torch.dtype, device: torch.device, batch_invariant: bool) -> list[int]:
+    """Return the value for `Linear.tilings`. Epilogues take little of a GEMM's time, so none is timed.
 
     All the layers of one shape run in turn, so that the weights come from memory and not from the GPU's L2 cache.
     """
     first = modules[0]
-    width = first.matrix.in_features
     generator = torch.Generator(device).manual_seed(0)
+    allowed = [
+        index
+        for index, tiling in enumerate(TILINGS)
+        if (tiling.is_batch_invariant or not batch_invariant) and not (tiling.cublas and first.format.quantization)
+    ]
 
-    def multiply(x: Tensor, tiling: int | None, layers: Sequence[Linear] = (first,)) -> list[Tensor]:
-        return [layer.matrix.multiply(x, tiling) for layer in layers]
+    def multiply(x: Tensor, tiling: int, layers: Sequence[Linear] = (first,)) -> Tensor:
+        for layer in layers:
+            output = layer.run_fused(linear, x, tiling=tiling)
+        return output
 
-    def seconds(x: Tensor, tiling: int | None) -> float:
+    def seconds(x: Tensor, tiling: int) -> float:
         replay = capture(partial(multiply, x, tiling, modules), device)
         return min(time_calls(replay, device, repeats=5))
 
     fastest = []
     with side_stream(device):
-        inputs = [torch.randn(tokens, width, generator=generator, device=device).to(dtype) for tokens in _TOKEN_COUNTS]
-        compile_passes([partial(multiply, x, tiling) for x in inputs for tiling in range(len(TILINGS))])
+        shapes = [(tokens, first.matrix.in_features) for tokens in (*TOKEN_COUNTS, _PREFILL_TOKENS)]
+        inputs = [torch.randn(shape, generator=generator, device=device).to(dtype) for shape in shapes]
+        compile_passes([partial(multiply, x, tiling) for x in inputs for tiling in allowed])
         for x in inputs:
-            candidates: list[int | None] = [] if first.format.quantization else [None]
-            candidates += [tiling for tiling in range(len(TILINGS)) if _is_correct(partial(multiply, x, tiling))]
+            candidates = [tiling for tiling in allowed if _is_correct(partial(multiply, x, tiling))]
+            if batch_invariant and DEFAULT_TILING in candidates:
+                candidates = [tiling for tiling in candidates if multiply(x, tiling).equal(multiply(x, DEFAULT_TILING))]
             # If no tiling is correct, the start-up checks will replace the kernel by its reference.
-            fastest.append(min(candidates, key=partial(seconds, x), default=None))
+            fastest.append(min(candidates, key=partial(seconds, x), default=DEFAULT_TILING))
     return fastest
 
 

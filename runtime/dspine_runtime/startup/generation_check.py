@@ -35,7 +35,7 @@ def check_generation(runner: ModelRunner) -> Check:
     """If the tokens are wrong, give up the graphs, and then the kernels too. Raises BuildError if nothing helps."""
     graphs = runner.graphs
     assert graphs is not None
-    shapes = graphs.shapes
+    shapes = [shape for shape in graphs.shapes if isinstance(shape, RoundShape)]
     first_problem = runner.do(partial(_find_problem, runner, shapes))
     if not first_problem:
         return Check("generation", "passed", "its greedy tokens are the references' own")
@@ -75,7 +75,7 @@ def _generate_and_compare(runner: ModelRunner, batch: DummyBatch, shapes: list[R
     executor.cache.start(_REQ_INDEX, snapshot=None)
     for start in range(0, cached, executor.limits.max_num_tokens):
         end = min(start + executor.limits.max_num_tokens, cached)
-        executor.prefill([PrefillChunk(_REQ_INDEX, start, end, is_last=False)], SamplerMode.GREEDY)
+        runner.run_prefill([PrefillChunk(_REQ_INDEX, start, end, is_last=False)], SamplerMode.GREEDY)
     state.stop_mask[_REQ_INDEX].zero_()
     state.max_tree_sizes[_REQ_INDEX].fill_(_TREE_NODES)
     state.sampling_metadata[_REQ_INDEX] = upload(SamplingMetadata(), state.device, np.float32)
@@ -99,7 +99,7 @@ def _generate_and_compare(runner: ModelRunner, batch: DummyBatch, shapes: list[R
     logits = _reference_logits(executor, prompt + output)[cached:]
     if stopped and logits[-1].isfinite().all():
         return f"it stopped after {len(output)} tokens"
-    return _first_wrong_token(logits[:-1], output)
+    return _first_wrong_token(logits[:-1], output, _TOLERANCE[executor.target.embedding.dtype])
 
 
 def _reference_logits(executor: RoundExecutor, tokens: list[int]) -> Tensor:
@@ -114,8 +114,7 @@ def _reference_logits(executor: RoundExecutor, tokens: list[int]) -> Tensor:
         return executor.target.head(hidden)
 
 
-def _first_wrong_token(logits: Tensor, output: list[int]) -> str | None:
-    tolerance = _TOLERANCE[logits.dtype]
+def _first_wrong_token(logits: Tensor, output: list[int], tolerance: float) -> str | None:
     best = logits.amax(1).float()
     chosen = logits.gather(1, upload(output, logits.device, np.int64)[:, None])[:, 0].float()
     wrong = best - chosen > tolerance * (best - logits.mean(1, dtype=torch.float32))

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from dspine_plugins.accept import MAX_NODES
-from dspine_plugins.gemm import QUANTIZED_DTYPES
 from dspine_plugins.panel_gemm import panel_linear
+from dspine_plugins.quantization import QUANTIZED_DTYPES
 from dspine_runtime.checkpoints.target import TargetCheckpoint
 from dspine_runtime.config.decoder import DecoderConfig
-from dspine_runtime.core.limits import PAGE_SIZE, Limits, full_cache_tokens
+from dspine_runtime.core.limits import DEFAULT_BATCH_SIZE, GPU_BATCH_SIZE, PAGE_SIZE, Limits, full_cache_tokens
 from dspine_runtime.core.recurrent_snapshots import SPACING
+from dspine_runtime.core.round_shapes import RoundShapes, batch_buckets
 from dspine_runtime.core.sliding_window_pages import window_pages_per_request
 from dspine_runtime.utils.device import dtype_name
 
@@ -24,6 +25,7 @@ HOST_SHARE = 0.5  # On a CPU, the weights and the caches may take this much of t
 # A CPU's pages take memory only once they are used, and the prefix cache would in time use them all. It gets this much.
 HOST_PREFIX_SHARE = 0.05
 SNAPSHOT_SHARE = 0.15  # A hybrid's saved recurrent states may take this much of the memory for the caches.
+_TYPICAL_TOKENS = 1024  # The default batch size leaves this much KV cache for each request.
 
 
 def host_memory() -> int:
@@ -40,6 +42,31 @@ def usable_gpu_bytes(free: int) -> float:
     return min(GPU_SHARE * free, free - min(DRIVER_BYTES, free / 2))
 
 
+def weight_bytes(checkpoint: TargetCheckpoint, config: DecoderConfig, dtype: torch.dtype, kept_as: torch.dtype) -> int:
+    """The layers' matrices are `kept_as` one dtype. The embedding and an untied head stay in the model's `dtype`."""
+    layer_weights = sum(map(math.prod, config.tensor_shapes("").values()))
+    table_weights = (1 if checkpoint.config.tied else 2) * config.vocabulary * config.hidden
+    return layer_weights * kept_as.itemsize + table_weights * dtype.itemsize
+
+
+def gpu_batch_size(
+    checkpoint: TargetCheckpoint, dtype: torch.dtype, quantized: bool, shapes: RoundShapes, device: torch.device
+) -> int:
+    """The default `max_batch_size` on a GPU, which is as many typical requests as fit beside the weights."""
+    config = checkpoint.config.decoder
+    kept_as = torch.int8 if quantized or config.quantization else dtype
+    total = torch.cuda.get_device_properties(device).total_memory
+    free = GPU_SHARE * (total - weight_bytes(checkpoint, config, dtype, kept_as))
+    cache_bytes = _TYPICAL_TOKENS * _token_bytes(config, dtype) + (config.gdn.state_bytes if config.gdn else 0)
+
+    def fits(requests: int) -> bool:
+        # A round's float32 logits are held twice: in the graphs' pool, and for eager work.
+        logits_bytes = 2 * 4 * shapes.largest(requests).num_tokens * config.vocabulary
+        return requests * cache_bytes + logits_bytes <= free
+
+    return max([DEFAULT_BATCH_SIZE, *filter(fits, batch_buckets(GPU_BATCH_SIZE))])
+
+
 def check_fits(
     checkpoint: TargetCheckpoint,
     config: DecoderConfig,
@@ -53,15 +80,16 @@ def check_fits(
     kept_as = checkpoint.declared_dtype if has_cpu_kernels and dtype == torch.float32 else dtype
     if config.quantization and (has_cpu_kernels or device.type == "cuda"):
         kept_as = QUANTIZED_DTYPES[config.quantization]
-    layer_weights = sum(map(math.prod, config.tensor_shapes("").values()))
-    table_weights = config.vocabulary * config.hidden
-    # The embedding and an untied head stay in the model's dtype. A CPU also has a packed copy of the head.
-    needed = layer_weights * kept_as.itemsize + (1 if checkpoint.config.tied else 2) * table_weights * dtype.itemsize
-    if device.type == "cpu":
-        needed += table_weights * kept_as.itemsize
+    needed = weight_bytes(checkpoint, config, dtype, kept_as)
+    if device.type == "cpu":  # A CPU also has a packed copy of the head.
+        needed += config.vocabulary * config.hidden * kept_as.itemsize
     if needed > total:
         sizes = f"{needed / 1e9:.0f} GB in {dtype_name(kept_as)}, and {device} has {total / 1e9:.0f}"
         raise ValueError(f"the model's weights need {sizes}; use a smaller dtype or quantization, or a smaller model")
+
+
+def _token_bytes(model: DecoderConfig, dtype: torch.dtype) -> int:
+    return dtype.itemsize * model.cached_layers * math.prod(model.kv_slot_shape)
 
 
 def fit_cache(
@@ -82,7 +110,7 @@ def fit_cache(
     on_gpu = device.type == "cuda"
     asked = sizes.get("kv_cache_tokens")
     wanted = min(asked or math.inf, full_cache_tokens(sizes))
-    token_bytes = [weights[0].element_size() * model.cached_layers * math.prod(model.kv_slot_shape) for model in models]
+    token_bytes = [_token_bytes(model, weights[0].dtype) for model in models]
     free_bytes = HOST_SHARE * host_memory() - size_of(weights) if gpu_bytes is None else gpu_bytes
     prefix_bytes = free_bytes if on_gpu else HOST_PREFIX_SHARE * host_memory()
     extras: dict[str, Any] = {}

@@ -2,8 +2,10 @@
 
 import contextlib
 import gc
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -11,15 +13,19 @@ from dspine_runtime.core.limits import PAGE_SIZE, Limits, full_cache_tokens
 from dspine_runtime.core.round_shapes import RoundShapes
 from dspine_runtime.engine.core import EngineCore
 from dspine_runtime.executor.round import RoundExecutor
+from dspine_runtime.utils.errors import BuildError
 from dspine_runtime.utils.streams import side_stream
 
 from .dummy_batch import CONTEXTS, DummyBatch, Pass
 from .generation_check import check_generation
+from .invariance_check import find_variance
 from .kernel_checks import KernelChecker
 from .kv_sizing import size_of, usable_gpu_bytes
 from .results import Check
 
 _TRIAL_CACHE_TOKENS = 1440
+
+log = logging.getLogger(__name__)
 
 MakeExecutor = Callable[[Limits], RoundExecutor]
 FitCache = Callable[[float | None], Limits]
@@ -87,6 +93,20 @@ class Startup:
             capture = Check("CUDA graphs", "passed", f"{len(graphs.shapes)} shapes captured")
         self._checks += [capture, generation]
 
+    def check_invariance(self, engine: EngineCore, *, required: bool) -> bool:
+        """Whether the target is batch-invariant on its device. If it is not, this warns, or refuses if `required`."""
+        if not self._checker:
+            return True
+        problem = engine.runner.do(partial(find_variance, engine.executor, engine.runner.shapes))
+        if not problem:
+            self.note(Check("batch invariance", "passed", "steps, trees and prefill give the same bits"))
+            return True
+        if required:
+            raise BuildError(f"batch_invariant was asked for, but does not hold on {self._device}: {problem}")
+        log.warning("an answer may change with speculation or batching where tokens nearly tie, since %s", problem)
+        self.note(Check("batch invariance", "fallback", problem))
+        return False
+
     @contextlib.contextmanager
     def _refusing_what_does_not_fit(self, sizes: dict[str, int]) -> Iterator[None]:
         try:
@@ -102,15 +122,16 @@ class Startup:
             self._checker.check(batch, batch.every_pass(shapes, scores_prefixes=scores_prefixes))
 
     def _bytes_for_caches(self, trial: RoundExecutor, shapes: RoundShapes) -> float:
-        """The graphs keep a round's memory in their own pool, while eager passes take theirs beside it."""
+        """The graphs keep their memory in their own pool, while eager passes take theirs beside it."""
         with side_stream(self._device), DummyBatch(trial) as batch:
-            round_bytes, prefill_bytes = (self._peak_bytes(run) for run in batch.largest_passes(shapes))
+            *graph_bytes, prefill_bytes = (self._peak_bytes(run) for run in batch.largest_passes(shapes))
+        pool_bytes = max(graph_bytes)
         gc.collect()  # An engine that was dropped earlier may still hold memory.
         torch.cuda.empty_cache()
         free, _ = torch.cuda.mem_get_info(self._device)
         caches = [*trial.paged_caches, trial.cache.states]
-        self.eager_bytes = max(round_bytes, prefill_bytes)
-        return usable_gpu_bytes(free + size_of(caches)) - round_bytes - self.eager_bytes
+        self.eager_bytes = max(pool_bytes, prefill_bytes)
+        return usable_gpu_bytes(free + size_of(caches)) - pool_bytes - self.eager_bytes
 
     def _peak_bytes(self, run: Pass) -> int:
         """What the allocator takes from the driver for one pass, which includes what fragmentation wastes."""

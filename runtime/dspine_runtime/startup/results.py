@@ -8,6 +8,6 @@ Outcome = Literal["passed", "remembered", "fallback"]
 class Check(NamedTuple):
     """One row of `llm.setup.checks`, and of the table that `dspine doctor` prints."""
 
-    name: str  # An operator, or one of "drafter", "CUDA graphs" and "generation".
+    name: str  # An operator, or one of "drafter", "CUDA graphs", "generation" and "batch invariance".
     outcome: Outcome
     detail: str

@@ -4,7 +4,7 @@ Triton's own interpreter runs a kernel's Python, so it cannot show what the comp
 compiler's output instead: the Triton IR, before it is laid out on threads. It checks every access against the bounds of
 its tensor, finds races between programs, and poisons what a masked load leaves undefined.
 
-It does not model threads, shared memory, fused multiply-adds or the GPU's approximate `exp`, `log` and division.
+It does not model threads, shared memory, or the GPU's approximate `exp`, `log` and division.
 
     driver      puts the executor behind Triton's own launch path
     kernel      compiles a kernel, and runs its grid
@@ -12,6 +12,7 @@ It does not model threads, shared memory, fused multiply-adds or the GPU's appro
     parsing     reads the IR's text
     blocks      turns the IR into Python functions
     operations  the IR's arithmetic, in NumPy
+    sums        the order of floating-point sums
     control     branches and loops that programs take differently
     memory      loads, stores and bounds
     races       conflicts between programs

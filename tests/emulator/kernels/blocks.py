@@ -17,10 +17,11 @@ def compile_block(block, captured, constants):
     calls = []
     for operation in body:
         function, operands = _compile_operation(operation, constants)
-        if all(operand in constants for operand in operands):
+        returns_list = bool(operation.regions) or len(operation.results) > 1
+        if not returns_list and all(operand in constants for operand in operands):
             constants[operation.results[0]] = function(*(constants[operand] for operand in operands))
         else:
-            calls.append((function, operands, operation.results, bool(operation.regions)))
+            calls.append((function, operands, operation.results, returns_list))
 
     parameters = [PROGRAMS, *block.arguments, *captured]
     last_uses = {operand: index for index, (_, operands, _, _) in enumerate(calls) for operand in operands}

@@ -13,6 +13,7 @@ from tests.emulator.faults import Unsupported
 
 from .memory import Memory
 from .operations import ELEMENTWISE, expand
+from .sums import shuffled_sum
 
 
 class Programs(NamedTuple):
@@ -120,7 +121,11 @@ def _as_ufunc(operation):
 def _reduce(operation, combine):
     axis = 1 + int(operation.attribute("axis"))
     shape = operation.types[0].shape
-    if ufunc := _as_ufunc(operation):
+    ufunc = _as_ufunc(operation)
+    if ufunc is np.add and operation.types[0].dtype.kind == "f":
+        add_up = shuffled_sum(shape[axis - 1], axis, operation.specialisation)
+        return lambda programs, value: [add_up(expand(value, shape))]
+    if ufunc:
         return lambda programs, value: [ufunc.reduce(expand(value, shape), axis, value.dtype)]
 
     def run(programs, *values):
@@ -174,7 +179,15 @@ def _num_programs(operation):
 
 
 def _barrier(operation):
-    """A program's lanes already run in step."""
+    """A program's lanes already run in step, but only a barrier lets an atomic vouch for the stores of them all."""
+    return lambda programs: programs.memory.arrivals.note_barrier(programs.ids)
+
+
+def _wait_for_earlier_kernel(operation):
+    return lambda programs: programs.memory.note_wait(programs.ids)
+
+
+def _launch_dependents(operation):
     return lambda programs: None
 
 
@@ -191,5 +204,7 @@ QUERIES = {
     "gpu.barrier": _barrier,
     "tt.get_num_programs": _num_programs,
     "tt.get_program_id": _program_id,
+    "tt.grid_dependency_launch_dependents": _launch_dependents,
+    "tt.grid_dependency_wait": _wait_for_earlier_kernel,
     "ttg.barrier": _barrier,
 }

@@ -14,9 +14,10 @@ from .kernel import Kernel, compile_kernel
 class AbsentGpu:
     """As much of a Triton driver as is needed to specialise and compile kernels."""
 
-    def __init__(self, architecture, launch=None):
+    def __init__(self, architecture, launch=None, current_stream=int):
         self.architecture = architecture
         self.launch = launch
+        self.current_stream = current_stream
 
     def get_current_target(self):
         return GPUTarget("cuda", self.architecture, 32)
@@ -25,7 +26,7 @@ class AbsentGpu:
         return 0
 
     def get_current_stream(self, device):
-        return 0
+        return self.current_stream()
 
 
 class CompiledKernel:
@@ -50,21 +51,21 @@ class CompiledKernel:
             exit_hook(metadata)
 
 
-def install(launch):
+def install(launch, current_stream):
     """From now on Triton compiles for an sm_90 GPU, and each launch calls `launch(kernel, grid, arguments)`.
 
     Calling this again changes `launch` for the kernels that are already compiled too.
     """
-    triton.runtime.driver.set_active(AbsentGpu(90, launch))
+    triton.runtime.driver.set_active(AbsentGpu(90, launch, current_stream))
     triton.compiler.compile = CompiledKernel
     code_generator.CodeGenerator = CheckingGenerator
 
 
 @contextlib.contextmanager
-def launching_at_once():
+def launching_at_once(launch=Kernel.run):
     """Within this, kernels take CPU tensors and have finished when their launch returns. It needs no `install`."""
     with (
-        mock.patch.object(triton.runtime.driver, "_active", AbsentGpu(90, Kernel.run)),
+        mock.patch.object(triton.runtime.driver, "_active", AbsentGpu(90, launch)),
         mock.patch.object(triton.compiler, "compile", CompiledKernel),
         mock.patch.object(code_generator, "CodeGenerator", CheckingGenerator),
     ):

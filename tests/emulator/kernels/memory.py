@@ -5,13 +5,14 @@ argument even when it is far out of bounds. Running from one tensor into its nei
 """
 
 import ctypes
+import math
 
 import numpy as np
 
-from tests.emulator.faults import OutOfBounds, Race
+from tests.emulator.faults import OutOfBounds, Race, Unsupported
 
 from .operations import as_bits
-from .races import Access, check_races
+from .races import Access, Arrivals, check_races
 
 SPACING = 1 << 48
 _ANY_LENGTH = ctypes.c_char * (1 << 46)
@@ -36,8 +37,14 @@ class Buffer:
 class Memory:
     """The tensors of one launch, by their arguments' indices."""
 
-    def __init__(self, grid):
+    def __init__(self, grid, launched_early):
+        """A kernel that is `launched_early` overlaps the one before it, until each program has waited for that."""
         self.grid = grid
+        self.arrivals = Arrivals(math.prod(grid))
+        self.prefetches = set()
+        self.elements_read = None
+        """If this is set to a dictionary, it gains for each argument the number of elements that each program reads."""
+        self._must_wait = np.full(math.prod(grid), launched_early)
         self.buffers = {}
         self.loads = set()
         self.stores = set()
@@ -65,9 +72,38 @@ class Memory:
 
     def check_races(self):
         for accesses in self._logs:
-            check_races(accesses, self.grid)
+            check_races(accesses, self.grid, self.arrivals)
+
+    def note_wait(self, ids):
+        self._must_wait[ids] = False
+
+    def check_waited(self, place, verb, ids=slice(None)):
+        if self._must_wait[ids].any():
+            raise Race(f"{place} {verb} before it has waited for the kernel before it")
+
+    def prefetch(self, place, lanes, size):
+        """A prefetch of `size` bytes changes no value, so it may come before the wait."""
+        for index, _, offsets in self._resolve(place, "prefetches", lanes.pointers):
+            buffer = self.buffers[index]
+            addresses = buffer.start + offsets * buffer.bits.itemsize
+            if size % 16 or (addresses % 16).any() or addresses.max() + size > buffer.end:
+                raise OutOfBounds(f"{place} prefetches bytes that are not aligned, or not all in `{buffer.name}`")
+            self.prefetches.add(index)
+
+    def count_arrivals(self, place, ids, pointers):
+        """Each program adds 1 to its counter, in no particular order. Returns what each found there."""
+        self.check_waited(place, "counts", ids)
+        ((index, _, offsets),) = self._resolve(place, "counts in", np.broadcast_to(pointers, ids.shape))
+        counters = self.buffers[index].bits
+        found = np.empty(len(ids), np.int32)
+        for row in np.random.default_rng(len(ids)).permutation(len(ids)):
+            found[row] = counters[offsets[row]]
+            counters[offsets[row]] += 1
+        self.arrivals.note_arrival(place, ids, offsets, found)
+        return found
 
     def read(self, place, lanes):
+        self.check_waited(place, "reads", lanes.ids)
         parts = self._resolve(place, "reads", lanes.pointers)
         bits = np.empty(len(lanes.pointers), self.buffers[parts[0][0]].bits.dtype)
         for index, chosen, offsets in parts:
@@ -75,15 +111,21 @@ class Memory:
             self.loads.add(index)
             bits[chosen] = buffer.bits.take(offsets)
             if buffer.accesses is not None:
-                buffer.accesses.append(Access(place, buffer, offsets, lanes.owners()[..., chosen], None))
+                owners = lanes.owners()[..., chosen]
+                buffer.accesses.append(Access(place, buffer, offsets, owners, None, self.arrivals.clock))
+            if self.elements_read is not None:
+                counts = np.bincount(lanes.owners()[..., chosen].ravel(), minlength=len(self._must_wait))
+                self.elements_read[buffer.name] = self.elements_read.get(buffer.name, 0) + counts
         return bits
 
     def write(self, place, lanes, bits):
+        self.check_waited(place, "writes", lanes.ids)
         for index, chosen, offsets in self._resolve(place, "writes", lanes.pointers):
             buffer = self.buffers[index]
             self.stores.add(index)
             buffer.bits[offsets] = bits[chosen]
-            buffer.accesses.append(Access(place, buffer, offsets, lanes.owners()[..., chosen], bits[chosen]))
+            owners = lanes.owners()[..., chosen]
+            buffer.accesses.append(Access(place, buffer, offsets, owners, bits[chosen], self.arrivals.clock))
             lost = offsets[buffer.bits.take(offsets) != bits[chosen]]
             if len(lost):
                 raise Race(f"{place} writes different values to element {lost[0]} of `{buffer.name}` at once")
@@ -179,4 +221,27 @@ def _store(operation):
     return run
 
 
-ACCESSES = {"tt.load": _load, "tt.store": _store}
+def _atomic(operation):
+    if not operation.text.strip().startswith("add, acq_rel, gpu") or operation.types[0].shape:
+        raise Unsupported(f"{operation.place}: {operation.name} is emulated only as a count of arrivals")
+
+    def run(programs, pointer, amount, mask):
+        if not (amount == 1).all() or not mask.all():
+            raise Unsupported(f"{operation.place}: a count of arrivals must add 1")
+        return programs.memory.count_arrivals(operation.place, programs.ids, pointer)
+
+    return run
+
+
+def _assembly(operation):
+    if "cp.async.bulk.prefetch.L2.global" not in operation.text:
+        raise Unsupported(f"{operation.place}: a prefetch is the only inline assembly that is emulated")
+
+    def run(programs, pointers, size):
+        programs.memory.prefetch(operation.place, Lanes(programs, pointers, None), size.item())
+        return size
+
+    return run
+
+
+ACCESSES = {"tt.atomic_rmw": _atomic, "tt.elementwise_inline_asm": _assembly, "tt.load": _load, "tt.store": _store}

@@ -11,6 +11,8 @@ import numpy as np
 
 from tests.emulator.faults import Unsupported
 
+from .sums import add_products
+
 
 def expand(value, shape):
     """With each axis but the first at its full length."""
@@ -45,6 +47,10 @@ def _select(condition, left, right):
     return np.where(condition, left, right)
 
 
+def _fused_multiply_add(left, right, addend):
+    return (left.astype(np.float64) * right + addend).astype(np.float32)
+
+
 ELEMENTWISE = {
     "arith.addf": np.add,
     "arith.addi": np.add,
@@ -75,6 +81,8 @@ ELEMENTWISE = {
     "math.absi": np.abs,
     "math.exp": np.exp,
     "math.exp2": np.exp2,
+    "math.floor": np.floor,
+    "math.fma": _fused_multiply_add,
     "math.log": np.log,
     "math.log2": np.log2,
     "math.rsqrt": lambda value: 1 / np.sqrt(value),
@@ -211,12 +219,31 @@ def _dot(operation):
     is_tf32 = left_type.dtype == np.float32 and operation.attribute("inputPrecision") == "tf32"
 
     def widen(value, shape):
-        value = expand(value, shape).astype(np.float32, copy=False)
+        value = np.ascontiguousarray(expand(value, shape), np.float32)
         if is_tf32:  # The matrix units ignore the low 13 bits.
             return (as_bits(value) & 0xFFFFE000).view(np.float32)
         return value
 
-    return lambda left, right, total: widen(left, left_type.shape) @ widen(right, right_type.shape) + total
+    def multiply(left, right, total):
+        result = np.empty((max(len(left), len(right), len(total)), *result_type.shape), np.float32)
+        result[...] = total
+        add_products(widen(left, left_type.shape), widen(right, right_type.shape), result)
+        return result
+
+    return multiply
+
+
+def _split(operation):
+    shape = operation.types[0].shape
+    return lambda value: list(np.moveaxis(expand(value, shape), -1, 0))
+
+
+def _library_function(operation):
+    functions = {"__nv_fast_cosf": np.cos, "__nv_fast_sinf": np.sin}
+    symbol = re.search(r'symbol = "(\w+)"', operation.text)[1]
+    if symbol not in functions:
+        raise Unsupported(f"{operation.place}: {symbol} is not emulated")
+    return functions[symbol]
 
 
 def _gather(operation):
@@ -248,11 +275,13 @@ _BUILDERS = {
     "tt.bitcast": _bitcast,
     "tt.dot": _dot,
     "tt.expand_dims": _expand_dims,
+    "tt.extern_elementwise": _library_function,
     "tt.fp_to_fp": _convert_float,
     "tt.gather": _gather,
     "tt.histogram": _histogram,
     "tt.make_range": _make_range,
     "tt.reshape": _reshape,
     "tt.splat": _splat,
+    "tt.split": _split,
     "tt.trans": _transpose,
 }

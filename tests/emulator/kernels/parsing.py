@@ -49,6 +49,7 @@ class Operation:
     types: list[Type] = field(default_factory=list)  # As they are printed: most operations end with their result's.
     regions: list["Block"] = field(default_factory=list)
     place: str = ""  # Such as "_choose (sample.py:57)".
+    specialisation: str = ""  # The hash of the kernel that it is in.
 
     def attribute(self, name):
         """Its text, or None if the operation does not have it."""

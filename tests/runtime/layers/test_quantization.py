@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from dspine_plugins.gemm import dequantize, quantize
-from dspine_runtime.layers import linear, quantization
-from dspine_runtime.startup import gemm_autotune
+from dspine_plugins.quantization import dequantize, quantize
+from dspine_runtime.layers import linear
 from dspine_runtime.utils.errors import CheckpointError
 from tests.runtime.models.test_causal_lm import saved_model
 from tests.support.fakes import run
@@ -92,23 +91,11 @@ def test_quantization_is_never_a_default_and_changes_the_logits_a_little(kind):
         assert (ids(llm.generate(J)), llm.setup.quantization, default.setup.quantization) == (J_ANSWER, kind, None)
 
 
-def test_tuning_gives_each_token_count_the_kernel_that_was_fastest(monkeypatch):
-    used = []
-    monkeypatch.setattr(gemm_autotune, "LEAST_BYTES", 1024)
-    monkeypatch.setattr(
-        quantization, "dense_linear", lambda x, weight, tiling: used.append((len(x), tiling)) or x @ weight.T
-    )
-
-    def pretend(run, device, repeats):
-        used.clear()
-        run()
-        return [1 if not used else 0.5 if used[0] in ((16, 2), (64, 1)) else 2]
-
-    monkeypatch.setattr(gemm_autotune, "time_calls", pretend)
-    model = torch.nn.ModuleList(linear.Linear(torch.randn(size, 32)) for size in (16, 16, 4))
-    gemm_autotune.autotune_gemms(model, torch.device("cpu"))
-    used.clear()
-    for module in model[1:]:
-        for tokens in (1, 2, 16, 17, 33, 64, 65, 500):
-            module(torch.zeros(tokens, 32))
-    assert used == [(2, 2), (16, 2), (33, 1), (64, 1)]
+def test_a_fused_layer_takes_the_tiling_that_was_tuned_for_its_number_of_tokens():
+    layer = linear.Linear(torch.randn(4, 32))
+    layer.tilings = [5, 4, 3, 2, 1, 7]
+    chosen = [
+        layer.run_fused(lambda *inputs, tiling, **attributes: tiling, torch.zeros(tokens, 32))
+        for tokens in (1, 16, 17, 64, 65, 256, 257, 5000)
+    ]
+    assert chosen == [5, 5, 4, 3, 2, 1, 7, 7]

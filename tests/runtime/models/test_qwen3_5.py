@@ -45,12 +45,12 @@ def target(folder):
 class Branching(ScriptedDrafter):
     """Each token of the script comes after a wrong sibling, which has a child of its own that looks right."""
 
-    def propose(self, state, batch):
-        chain = super().propose(state, batch).tokens
+    def propose(self, state, batch, useful_depth):
+        chain = super().propose(state, batch, useful_depth).tokens
         tokens = [chain[:, 0], *(x for token in chain.T[1:] for x in ((token + 5) % 272, token, token))]
         parents = torch.tensor([0, *(x for at in range(0, 3 * DRAFTS, 3) for x in (at, at + 1, at))], dtype=torch.int32)
         tokens = torch.stack(tokens, 1)
-        return Tree(tokens, parents.expand_as(tokens), torch.zeros(tokens.shape), torch.zeros(len(tokens), dtype=bool))
+        return Tree(tokens, parents.expand_as(tokens), torch.zeros(tokens.shape))
 
 
 def with_trees(target, script, **limits):

@@ -85,7 +85,7 @@ def test_the_token_budget_goes_to_the_likeliest_nodes_of_any_request(seed, trimm
         submit(engine, speculation=opts_in)
     engine.step()
     scores = torch.cat((torch.zeros(4, 1), -torch.rand(4, 3, generator=generator).cumsum(1)), 1)
-    tree = Tree(*torch.zeros(2, 4, 4, dtype=torch.int32), scores, None)
+    tree = Tree(*torch.zeros(2, 4, 4, dtype=torch.int32), scores)
     drafts = int(torch.randint(10, (), generator=generator))
     with torch.inference_mode():
         batch = engine.executor.state.gather(torch.arange(1, 5, dtype=torch.int32))
@@ -223,7 +223,7 @@ def test_a_drafter_misses_nothing_in_rounds_of_ngram_drafts(draft):
         builds = record_calls(engine.executor.drafter.tree_builder, "_score_edges")
         with torch.inference_mode():
             req_indices = torch.tensor([engine.scheduler.running[0].req_index], dtype=torch.int32)
-            engine.executor.drafter.propose(engine.executor.state, engine.executor.state.gather(req_indices))
+            engine.executor.drafter.propose(engine.executor.state, engine.executor.state.gather(req_indices), 15)
         return builds[-1]
 
     fresh = kit_engine(**options)
@@ -279,11 +279,11 @@ def test_choosing_the_best_cut_after_seeing_the_drafts_does_not_bias_the_output(
         np.random.default_rng(0),
     )
 
-    def propose(state, batch):
+    def propose(state, batch, useful_depth):
         first = int(generator.integers(2))
         accept_probs = torch.tensor([[1, 0.8, 0.8 * (0.9, 1e-9)[first], 1e-10]])
         tokens = torch.tensor([[int(batch.anchors), first, int(generator.integers(2)), 0]], dtype=torch.int32)
-        return Tree(tokens, torch.tensor([[0, 0, 1, 2]], dtype=torch.int32), accept_probs.log(), torch.tensor([False]))
+        return Tree(tokens, torch.tensor([[0, 0, 1, 2]], dtype=torch.int32), accept_probs.log())
 
     engine.executor.drafter.propose = propose
     engine.scheduler.draft_policy.record = lambda step_output: (

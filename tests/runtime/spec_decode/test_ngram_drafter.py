@@ -32,7 +32,7 @@ def test_the_chain_is_what_followed_the_longest_match_and_its_scores_fall():
     engine.step()
     state = engine.executor.state
     with torch.inference_mode():
-        tree = engine.executor.drafter.propose(state, state.gather(torch.tensor([1, 2], dtype=torch.int32)))
+        tree = engine.executor.drafter.propose(state, state.gather(torch.tensor([1, 2], dtype=torch.int32)), 15)
     assert tree.tokens[0].tolist() == [5, 20, 21, 22, 23, 24, 25, 26]
     assert tree.parents[0].tolist() == [0, 0, 1, 2, 3, 4, 5, 6]
     assert tree.scores[0, 0] == 0 and (tree.scores[0].diff() < 0).all() and tree.scores[0].isfinite().all()

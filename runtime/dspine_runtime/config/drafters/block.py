@@ -18,6 +18,7 @@ EMBEDDING_LAYER_ID = -1
 _MAX_TABLE_BYTES = 2e9
 # The table of transitions grows with the square of the candidates, so they are doubled only up to this many.
 _MAX_DOUBLED_CANDIDATES = 32
+SHORTEST_BLOCK = 4
 _SECTION_KEYS = ("target_layer_ids", "mask_token_id", "block_size", "attention_mode")
 _UNSUPPORTED = ("projector_type", "attention_sink_bias", "use_swa")
 
@@ -32,6 +33,7 @@ class BlockConfig:
     section_keys: ClassVar[tuple[str, ...]] = (*_SECTION_KEYS, *_UNSUPPORTED)  # The keys of its `dflash_config`.
     version_tensors: ClassVar[tuple[str, ...]] = ()  # These scalars must be 1 where a checkpoint has them.
     zero_tensors: ClassVar[tuple[str, ...]] = ()  # These tensors belong to an unsupported feature, and must be zero.
+    has_short_blocks: ClassVar[bool] = False  # A shorter block gives the same drafts as far as it goes.
 
     decoder: DecoderConfig
     block: int  # The number of input tokens: the anchor, and then mask tokens.

@@ -49,6 +49,7 @@ class DSpineConfig(BlockConfig):
 
     family = "DSpine"
     architecture = "DSpineDraftModel"
+    has_short_blocks = True
     version_tensors = VERSIONS
     zero_tensors = (f"{BRIDGE}out.weight",)
     top_keys = ("code_bridge_second_pass", "dspine_config", *_SHIFT_KEYS)

@@ -5,18 +5,19 @@ proposes candidates for every position of a block. Each family subclasses `Block
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dspine_plugins.norm import add_norm, rms_norm
+from dspine_plugins.norm import rms_norm
 from dspine_plugins.rope import norm_rope
 from dspine_runtime.config.drafters.block import BlockConfig
 from dspine_runtime.layers.attention import Attention, SelfAttention
-from dspine_runtime.layers.attention_metadata import block_metadata
+from dspine_runtime.layers.attention_metadata import DraftBlocks
 from dspine_runtime.layers.decoder_layer import DecoderStack
+from dspine_runtime.layers.deferred import Normed, Projected, add_and_norm, finished
 from dspine_runtime.layers.linear import Linear, frozen
 from dspine_runtime.layers.mlp import GatedMLP
 from dspine_runtime.layers.quantization import WeightMatrix, matrix_from_tensors
@@ -25,10 +26,11 @@ from dspine_runtime.layers.weight_loader import Reader, WeightLoader
 REQUEST_INPUTS = 5
 """The first inputs of `BlockGraph`, up to the page table, have a row for each request and change with every call."""
 
-PostLayerHook = Callable[[int, Tensor, Tensor], Sequence[Tensor]]
-"""Finishes a layer, given its index, its MLP's output and the residual.
+PostLayerHook = Callable[[int, Projected, Tensor], Sequence[Any]]
+"""Finishes a layer, given its index, its MLP's output [tokens, hidden] and the residual [requests, block, hidden].
 
-It returns the next layer's normalised input, the new residual, and any further tensors that the family's head needs.
+It returns the next layer's normalised input and the new residual, both [tokens, hidden], and then any further tensors
+that the family's head needs.
 """
 
 
@@ -122,7 +124,7 @@ class BlockGraph(nn.Module):
         resident      `Tables.inputs`, and then each layer's KV cache, which is only read
         """
         config = self.config
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
             # If Dynamo has already compiled a drafter of other sizes, it would make these dynamic, and stall.
             torch._check(embeddings.shape[1] == config.block)
             torch._check(embeddings.shape[2] == config.decoder.hidden)
@@ -131,7 +133,7 @@ class BlockGraph(nn.Module):
         search = matrix_from_tensors(resident[search_start:caches_start], config.decoder.quantization)
         tables = Tables(resident[0], resident[1:search_start], search)
         metadata = {
-            causal: block_metadata(page_table, context_lens, config.block, causal=causal)
+            causal: DraftBlocks(page_table, context_lens, embeddings.shape[1], causal=causal)
             for causal in dict.fromkeys(config.causal)
         }
         block = Block(embeddings, rotation, [metadata[causal] for causal in config.causal], resident[caches_start:])
@@ -146,21 +148,27 @@ class BlockGraph(nn.Module):
 
         They are followed by any further tensors that `hook` returned for the last layer.
         """
-        finish_layer = hook or self.finish_layer
-        shape = block.embeddings.shape
-        residual = block.embeddings
+        x, *extras = self.run_layers_deferred(block, hook or self.finish_layer)
+        return self.drafting_positions(finished(x), block), *extras
+
+    def run_layers_deferred(self, block: Block, hook: PostLayerHook) -> tuple[Any, ...]:
+        """Do as `run_layers`, but return the final hidden states as `hook` left them, for every token."""
+        residual = block.embeddings.flatten(0, 1)
         x = rms_norm(residual, self.layers.first_norm, eps=self.config.decoder.eps)
         rotation = block.rotation.flatten(0, 1)
         for index, (layer, metadata, kv_cache) in enumerate(zip(self.layers, block.attn_metadata, block.kv_caches)):
-            x, residual = layer(x.flatten(0, 1), residual.flatten(0, 1), rotation, metadata, kv_cache)
-            x, residual, *extras = finish_layer(index, x.view(shape), residual.view(shape))
-        if not self.config.shifted:
-            x = x[:, 1:].contiguous()
+            output, residual = layer(x, residual, rotation, metadata, kv_cache)
+            x, residual, *extras = hook(index, output, residual.view(block.embeddings.shape))
         return x, *extras
 
-    def finish_layer(self, index: int, x: Tensor, residual: Tensor) -> Sequence[Tensor]:
+    def drafting_positions(self, x: Tensor, block: Block) -> Tensor:
+        """From hidden states [tokens, hidden], take [requests, depth, hidden]."""
+        x = x.view(block.embeddings.shape)
+        return x if self.config.shifted else x[:, 1:].contiguous()
+
+    def finish_layer(self, index: int, x: Projected, residual: Tensor) -> tuple[Normed, Tensor]:
         """The default `PostLayerHook`, which adds the residual and normalises."""
-        return add_norm(x, self.norm_after(index), residual, eps=self.config.decoder.eps)
+        return add_and_norm(x, self.norm_after(index), residual.flatten(0, 1), self.config.decoder.eps)
 
     def norm_after(self, index: int) -> Tensor:
         return list(self.layers)[index].next_norm

@@ -10,6 +10,7 @@ from dspine_plugins.top_k import top_k
 from dspine_plugins.transition import predecessors
 from dspine_runtime.config.drafters.block import BlockConfig
 from dspine_runtime.config.drafters.dflash import SELECTOR, DFlash2Config
+from dspine_runtime.layers.deferred import Normed, finished
 from dspine_runtime.layers.linear import Linear, frozen
 from dspine_runtime.layers.weight_loader import Reader, WeightLoader
 
@@ -75,10 +76,11 @@ class _Convolved(nn.Module):
         self.base = frozen(weights.tensor("base_kernel").flatten(0, 1).unflatten(1, (groups, config.group)))
         self.project = Linear(weights.tensor("kernel_projection.weight"))
 
-    def forward(self, x: Tensor, *sublayer_arguments: Any) -> Tensor:
+    def forward(self, normed: Normed, *sublayer_arguments: Any) -> Tensor:
+        x = finished(normed)
         kernels = self.base + self.project(x).view(self.dynamic_shape)
         x = self._convolve(x, kernels[:, :, : self.kernel_size])
-        x = self.sublayer(x, *sublayer_arguments)
+        x = finished(self.sublayer(x, *sublayer_arguments))
         return self._convolve(x, kernels[:, :, self.kernel_size :])
 
     def _convolve(self, x: Tensor, kernel: Tensor) -> Tensor:

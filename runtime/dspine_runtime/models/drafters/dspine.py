@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,7 @@ from dspine_plugins.top_k import top_k
 from dspine_plugins.transition import transition_cache
 from dspine_runtime.config.drafters.block import BlockConfig
 from dspine_runtime.config.drafters.dspine import BRIDGE, DSpineConfig
+from dspine_runtime.layers.deferred import DeferredNorm, Projected, finished
 from dspine_runtime.layers.linear import Linear, frozen
 from dspine_runtime.layers.weight_loader import Reader
 
@@ -66,8 +68,10 @@ class DSpineGraph(BlockGraph):
 
     def draft(self, block: Block, anchors: Tensor, tables: Tables) -> tuple[Tensor, ...]:
         parent_table, child_table = tables.family
-        anchor = F.embedding(anchors, parent_table)
-        hidden, before_injection, gate = self.run_layers(block, partial(self.inject, gated_injection, anchor))
+        hook = partial(self.inject, partial(_inject_and_defer_norm, anchors, parent_table))
+        normed, before_injection, gate = self.run_layers_deferred(block, hook)
+        # The rest of the norm would scale all of a position's logits alike, and so choose the same candidates.
+        hidden = self.drafting_positions(normed.weighted, block)
         candidates = top_k(tables.search.multiply(hidden), k=self.config.candidates)
         transitions = transition_cache(
             before_injection,
@@ -86,9 +90,9 @@ class DSpineGraph(BlockGraph):
         return candidates, transitions
 
     def inject(
-        self, injection: Callable[..., Sequence[Tensor]], anchor: Tensor, index: int, x: Tensor, residual: Tensor
-    ) -> Sequence[Tensor]:
-        """Add the residual, apply the gated injection and normalise. Bind `injection` and `anchor` to get a hook.
+        self, injection: Callable[..., Sequence[Any]], index: int, x: Projected, residual: Tensor
+    ) -> Sequence[Any]:
+        """Add the residual, apply the gated injection and normalise. Bind `injection` to get a hook.
 
         The hook's further results are the residual before the injection, and each position's gate term.
         """
@@ -96,4 +100,15 @@ class DSpineGraph(BlockGraph):
             return self.finish_layer(index, x, residual)
         layer = self.injections[str(index)]
         weights = layer.read, self.mix, self.bias, layer.write, self.norm_after(index)
-        return injection(x, residual, anchor, *weights, eps=self.config.eps, norm_eps=self.config.decoder.eps)
+        output = finished(x).view_as(residual)
+        return injection(output, residual, *weights, eps=self.config.eps, norm_eps=self.config.decoder.eps)
+
+
+def _inject_and_defer_norm(
+    anchors: Tensor, parent_table: Tensor, x: Tensor, residual: Tensor, *weights: Tensor, eps: float, norm_eps: float
+) -> tuple[DeferredNorm, Tensor, Tensor, Tensor]:
+    """Call `gated_injection`, whose last weight is the norm's, and return what a hook returns."""
+    weighted, squares, after, before, gate = gated_injection(x, residual, anchors, parent_table, *weights, eps=eps)
+    residual = after.flatten(0, 1)
+    normed = DeferredNorm(weighted.flatten(0, 1), squares.flatten(0, 1), residual, weights[-1], norm_eps)
+    return normed, residual, before, gate
