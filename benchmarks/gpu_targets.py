@@ -1,6 +1,9 @@
 """Measures GPU speed on random weights, and prints each figure beside its goal. Nothing is downloaded.
 
-    python benchmarks/gpu_targets.py [OUTPUT FOLDER]
+    python benchmarks/gpu_targets.py [OUTPUT FOLDER [PART ...]]
+
+The parts are those of `PARTS`, and all run by default. None is begun after six and a half minutes, so that the script
+ends in about eight. It then names the rest, to be run next with the kernels already compiled and tuned.
 
 Unless a line says otherwise, the goals are for one H100, Qwen3-8B's shapes in bfloat16, a context of 1,024 tokens and
 one request. A floor is a projection and not a measurement: the bytes to be read, over the card's peak of 3.35 TB/s.
@@ -11,9 +14,11 @@ import math
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+import gpu_load
 import torch
 
 from dspine_build.engines import EngineBuild
@@ -45,14 +50,14 @@ from dspine_trt.bench.stages import time_stage
 SHAPES = "qwen3-8b"
 HYBRID = "qwen3.8-27b"
 CONTEXT = 1024
-PREFILL = 2048
 LONG = 16384
 BATCH = 32
 TOKENS = 256
+LAST_START_SECONDS = 390
 
 
 def show(label: str, value: float, goal: float | None = None, unit: str = "ms", floor: float | None = None) -> None:
-    line = f"{label:<52}{value:9.3f} {unit}"
+    line = f"{label:<60}{value:9.3f} {unit}"
     if goal is not None:
         line += f"  goal {goal:g} {unit}: {'met' if value <= goal else 'MISSED'}"
     if floor is not None:
@@ -70,14 +75,18 @@ def run_benchmark(
     params = SamplingParams(max_tokens=TOKENS)
     report = Benchmark(pair, synthetic.NoText(), modes, [], sweep, params, options).run()
     presentation.write_json(report, output)
-    gc.collect()
-    torch.cuda.empty_cache()
+    free_memory()
     return report
 
 
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def whole_rounds(output: Path) -> None:
-    points = [(1, CONTEXT), (1, PREFILL), (1, LONG), (BATCH, CONTEXT)]
-    report = run_benchmark(["off", "chain", "tree"], points, output / "bfloat16.json", SHAPES, max_draft_tokens=63)
+    points = [(1, CONTEXT), (1, LONG)]
+    report = run_benchmark(["off", "tree"], points, output / "bfloat16.json", SHAPES, max_draft_tokens=63)
     print(presentation.as_text(report))
     results = {(result.name, result.concurrency, result.context): result for result in report.results}
     tree = results["tree", 1, CONTEXT]
@@ -86,11 +95,34 @@ def whole_rounds(output: Path) -> None:
     show("its draft", 1000 * tree.stages["draft"], goal=0.7, floor=0.5)
     long_context_cost = results["tree", 1, LONG].time_per_round - tree.time_per_round
     show(f"added by a context of {LONG}", 1000 * long_context_cost, goal=1.5, floor=0.8)
-    show(f"prefill of {PREFILL}", 1000 * results["tree", 1, PREFILL].time_to_first_token)
-    for mode in ("off", "chain"):
-        show(f"{mode}, a round at concurrency {BATCH}", 1000 * sum(results[mode, BATCH, CONTEXT].stages.values()))
-    fp8 = run_benchmark(["tree"], points[:1], output / "fp8.json", SHAPES, max_draft_tokens=63, quantization="fp8")
-    show("round of 64 tokens, FP8 target", 1000 * fp8.results[0].time_per_round, goal=4.2, floor=3.1)
+
+
+def under_load(output: Path) -> None:
+    """Time each workload of `gpu_load.py` with batch invariance, and then without."""
+    pair = synthetic.random_pair(SHAPES)
+    invariant = {}
+    for row in gpu_load.engine_rows(pair, batch_invariant=True):
+        show(row.label, 1000 * row.seconds)
+        invariant[row.label] = row.seconds
+    free_memory()
+    for row in gpu_load.engine_rows(pair, batch_invariant=False):
+        show(f"{row.label}, without invariance", 1000 * row.seconds)
+        show("  invariance adds", 100 * (invariant[row.label] / row.seconds - 1), row.invariance_goal, unit="%")
+
+
+def transformers(output: Path) -> None:
+    try:
+        for row in gpu_load.peer_rows(synthetic.random_pair(SHAPES)):
+            show(f"{row.label}, Transformers", 1000 * row.seconds)
+    except torch.OutOfMemoryError:
+        print("Transformers ran out of memory, so its other rows are not measured")
+
+
+def fp8_round(output: Path) -> None:
+    report = run_benchmark(
+        ["tree"], [(1, CONTEXT)], output / "fp8.json", SHAPES, max_draft_tokens=63, quantization="fp8"
+    )
+    show("round of 64 tokens, FP8 target", 1000 * report.results[0].time_per_round, goal=4.2, floor=3.1)
 
 
 def hybrid_round(output: Path) -> None:
@@ -123,7 +155,7 @@ def idle_fraction(engine: EngineCore, device: torch.device) -> float:
 
     engine.runner.run_round = timed_round
     params = SamplingParams(max_tokens=TOKENS)
-    engine.add(Request([1] * PREFILL, params, index=0, end_tokens=(), capacity=PREFILL + TOKENS, decode=lambda _: ""))
+    engine.add(Request([1] * CONTEXT, params, index=0, end_tokens=(), capacity=CONTEXT + TOKENS, decode=lambda _: ""))
     while engine.busy:
         engine.step()
     torch.cuda.synchronize(device)
@@ -135,7 +167,8 @@ def time_injections(module: DSpineGraph, device: torch.device) -> float:
     """Return the seconds that all the gated injections of one draft take."""
     config = module.config
     hidden = module.bias.new_ones(1, config.block, config.decoder.hidden)
-    anchor = module.bias.new_ones(1, 2 * config.rank)
+    anchors = torch.zeros(1, dtype=torch.int32, device=device)
+    parent_table = module.bias.new_ones(1, 2 * config.rank)
     weights_by_layer = [
         (layer.read, module.mix, module.bias, layer.write, module.layers.first_norm)
         for layer in module.injections.values()
@@ -143,7 +176,7 @@ def time_injections(module: DSpineGraph, device: torch.device) -> float:
 
     def inject_all() -> None:
         for weights in weights_by_layer:
-            gated_injection(hidden, hidden, anchor, *weights, eps=1e-6, norm_eps=1e-6)
+            gated_injection(hidden, hidden, anchors, parent_table, *weights, eps=1e-6)
 
     # In a real round, the decoder layers evict these weights from the L2 cache. Clearing a large buffer does the same.
     eviction_buffer = torch.empty(1 << 25, device=device)
@@ -152,7 +185,7 @@ def time_injections(module: DSpineGraph, device: torch.device) -> float:
 
 def top_p_cost(vocab_size: int, device: torch.device) -> float:
     """Return the seconds that top-p adds to greedy sampling, on logits so flat that they are the worst case."""
-    logits = (3 * torch.randn(64, vocab_size, device=device)).bfloat16()
+    logits = 3 * torch.randn(64, vocab_size, device=device)
     positions = torch.arange(64, device=device).int()
     token_to_req = torch.zeros_like(positions)
     metadata = torch.tensor([SamplingMetadata(temperature=1, top_p=0.95)], device=device)
@@ -189,12 +222,14 @@ def drafter_passes(engine: EngineCore, draft: ModelFiles, options: ResolvedArgs)
     with side_stream(device), dummy_requests(executor, 1, CONTEXT):
         batch = executor.state.gather(torch.ones(1, dtype=torch.int32, device=device))
         for name, block in blocks.items():
-            show(f"drafter's pass, {name} backend", 1000 * time_stage(partial(block.draft, batch), device))
+            draft_block = partial(block.draft, batch.anchors, batch.context_lens, batch.page_table)
+            show(f"drafter's pass, {name} backend", 1000 * time_stage(draft_block, device))
 
 
 @torch.inference_mode()
-def parts(device: torch.device) -> None:
+def overheads(output: Path) -> None:
     """Measure the engine's overheads and single operators, which a whole round's time does not show."""
+    device = choose_device("auto")
     pair = synthetic.random_pair(SHAPES)
     options = resolve_config(
         pair, max_batch_size=BATCH, prefix_cache_tokens=0, kv_cache_tokens=pair.target.config.max_positions
@@ -208,28 +243,33 @@ def parts(device: torch.device) -> None:
             *block.backend.block.parameters(),
             *block.backend.context.parameters(),
         ]
-        gc.collect()
-        torch.cuda.empty_cache()
+        free_memory()
         torch.cuda.reset_peak_memory_stats(device)
         show("time between graph launches", 100 * idle_fraction(engine, device), goal=1, unit="%")
         extra = torch.cuda.max_memory_reserved(device) - size_of([*weights, executor.cache.kv_caches, block.kv_caches])
-        show("memory beyond weights and KV, default options", extra / 1e9, goal=2, unit="GB")
+        show(f"memory beyond weights and KV, {BATCH} requests", extra / 1e9, goal=2, unit="GB")
     with side_stream(device):
         show("all injections", 1000 * time_injections(block.backend.block, device), goal=0.08, floor=0.02)
         show("added by top-p sampling", 1000 * top_p_cost(executor.target.config.vocabulary, device), goal=0.2)
     drafter_passes(engine, pair.draft.files, options)
 
 
-def main(output: Path) -> None:
+PARTS = {part.__name__: part for part in (whole_rounds, under_load, transformers, overheads, fp8_round, hybrid_round)}
+
+
+def main(output: Path, names: Sequence[str] = ()) -> None:
     started = time.perf_counter()
     output.mkdir(parents=True, exist_ok=True)
-    whole_rounds(output)
-    hybrid_round(output)
-    parts(choose_device("auto"))
+    waiting = [PARTS[name] for name in names or PARTS]
+    while waiting and time.perf_counter() - started < LAST_START_SECONDS:
+        waiting.pop(0)(output)
+        free_memory()
+    if waiting:
+        print("out of time; not measured:", *(part.__name__ for part in waiting))
     show("this script", (time.perf_counter() - started) / 60, goal=8, unit="min")
 
 
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         sys.exit("gpu_targets.py needs a GPU")
-    main(Path(sys.argv[1] if len(sys.argv) > 1 else "gpu-targets"))
+    main(Path(sys.argv[1] if len(sys.argv) > 1 else "gpu-targets"), sys.argv[2:])

@@ -20,7 +20,10 @@ from .graphs import Graph, Input
 
 def export_program(graph: Graph) -> torch.export.ExportedProgram:
     examples, dynamic_shapes = graph.tracing_arguments()
-    return torch.export.export(graph.module, examples, dynamic_shapes=dynamic_shapes)
+    # Export cannot prove some true statements about the strides of a block of dynamic length.
+    return torch.export.export(
+        graph.module, examples, dynamic_shapes=dynamic_shapes, prefer_deferred_runtime_asserts_over_guards=True
+    )
 
 
 def build_plan(graph: Graph, library: TensorRT, capability: str | None, path: Path) -> None:

@@ -84,7 +84,7 @@ class Benchmark:
                         _profile_stages(result, engines[result.name])
                 if not self.random_weights:
                     answered_prompts = [prompt for batch in batches for prompt in batch]
-                    self._compare_outputs(results, answered_prompts, llms[self.modes[0]])
+                    self._compare_outputs(results, answered_prompts, llms)
                 report.results += results
         report.settings["modes"] = {
             mode: vars(mode_args.drafting) | {"backend": llms[mode].setup.backend}
@@ -168,8 +168,9 @@ class Benchmark:
                 result.peak_bytes = max(result.peak_bytes, machine.peak_memory(device))
         return results
 
-    def _compare_outputs(self, results: list[Result], prompts: Prompts, reference_llm: LLM) -> None:
+    def _compare_outputs(self, results: list[Result], prompts: Prompts, llms: dict[str, LLM]) -> None:
         """Record whether each contender gave the first mode's tokens, apart from any that rounding may change."""
+        reference_llm = llms[self.modes[0]]
         # A peer has another random number generator and unquantised weights, so either would change its tokens.
         peers_should_match = self.params.effective_temperature == 0 and not reference_llm.setup.quantization
         reference, *others = results
@@ -177,8 +178,11 @@ class Benchmark:
             is_peer = result.name not in self.modes
             if is_peer and not peers_should_match:
                 continue
+            may_round = is_peer or not llms[result.name].setup.batch_invariant
             differences = [
-                first_difference(reference_llm, prompt, expected.tokens, actual.tokens, self.params, from_peer=is_peer)
+                first_difference(
+                    reference_llm, prompt, expected.tokens, actual.tokens, self.params, other_may_round=may_round
+                )
                 for prompt, expected, actual in zip(prompts, reference.answers, result.answers)
                 if expected.tokens != actual.tokens
             ]

@@ -48,10 +48,13 @@ def run(arguments: Namespace) -> None:
         prompts = [llm.encode_chat(messages, enable_thinking=False) for messages in conversations]
         results = llm.generate(prompts, params)
         mode = llm.setup.speculation
+        may_round = not llm.setup.batch_invariant
     with LLM(**without_drafting(options)) as llm:
         plain = llm.generate(prompts, params)
         differences = [
-            first_difference(llm, prompt, expected.outputs[0].token_ids, found.outputs[0].token_ids)
+            first_difference(
+                llm, prompt, expected.outputs[0].token_ids, found.outputs[0].token_ids, other_may_round=may_round
+            )
             for prompt, expected, found in zip(prompts, plain, results)
         ]
 

@@ -40,12 +40,12 @@ def first_difference(
     other: Sequence[int],
     params: SamplingParams | None = None,
     *,
-    from_peer: bool = False,
+    other_may_round: bool = False,
 ) -> Difference | None:
     """Find where two answers to one prompt first differ, and have `llm` score the two tokens there.
 
     If the answers were sampled, `params` must be the parameters that both used. With batch invariance, no difference
-    counts as rounding, unless `other` is from another engine.
+    counts as rounding, unless `other_may_round`, because it is from a peer or from an engine without invariance.
     """
     if right == other:
         return None
@@ -68,5 +68,5 @@ def first_difference(
     margin = float((scores[0] - scores[1]).abs())
     # Rounding can also move a token across the edge of a filter, which no margin between the two would show.
     is_rounding = margin <= ROUNDING[llm.setup.dtype] or (filtered and llm.setup.dtype == torch.bfloat16)
-    may_round = from_peer or not llm.setup.batch_invariant
+    may_round = other_may_round or not llm.setup.batch_invariant
     return Difference(at, *pair, margin, is_rounding and may_round)

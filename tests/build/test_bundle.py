@@ -97,7 +97,7 @@ def test_a_bundle_moves_and_loads_with_no_sources_no_network_and_no_writes(tmp_p
         ({"version": "9.2.0.4"}, "tensorrt-rtx: built with 9.2.0.4, found 9.2.0.5"),
         ({"library": "tensorrt"}, "tensorrt: built with 9.2.0.5, found none installed"),
         ({"architecture": "sm_90"}, "GPU architecture: built with sm_90, found sm_89"),
-        ({"plugins": "0"}, "plugin version: built with 0, found 1"),
+        ({"plugins": "0"}, "plugin version: built with 0, found 2"),
         ({"dtype": "bfloat16"}, "dtype: built with bfloat16, found float32"),
     ],
 )

@@ -100,14 +100,19 @@ def test_the_script_for_the_gpu_targets_runs_on_tiny_shapes(tiny_shapes, monkeyp
         "SHAPES": "tiny",
         "HYBRID": "tiny hybrid",
         "CONTEXT": 32,
-        "PREFILL": 128,
         "LONG": 300,
         "BATCH": 2,
         "TOKENS": 20,
     }.items():
         monkeypatch.setattr(gpu_targets, name, value)
+    load = {"PREFILLS": (8, 300), "BATCHES": (2, 4), "CONTEXT": 32, "BATCH_CONTEXT": 16, "UNEVEN_BATCH": 4}
+    for name, value in load.items():
+        monkeypatch.setattr(gpu_targets.gpu_load, name, value)
     monkeypatch.setattr(gpu_targets, "obstacle", lambda *_: "left out")
     gpu_targets.main(tmp_path)
     out = capsys.readouterr().out
     assert "27B round" in out and "its tables" in out
     assert all(what in out for what in ("plain step", "FP8 target", "all injections", "top-p", "pass, torch backend"))
+    for workload_name in ("prefill of 300", "plain step, 4 requests"):
+        assert all(f"{workload_name}{way}" in out for way in (" ", ", without invariance", ", Transformers"))
+    assert "with one context of 300" in out

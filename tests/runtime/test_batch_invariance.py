@@ -124,5 +124,5 @@ def test_with_invariance_a_near_tie_excuses_only_a_peer(monkeypatch):
     other = [*J_ANSWER[:2], 64]
     with open_kit() as invariant, open_kit(batch_invariant=False) as free:
         assert not first_difference(invariant, J, J_ANSWER, other).is_rounding
-        assert first_difference(invariant, J, J_ANSWER, other, from_peer=True).is_rounding
+        assert first_difference(invariant, J, J_ANSWER, other, other_may_round=True).is_rounding
         assert first_difference(free, J, J_ANSWER, other).is_rounding

@@ -116,6 +116,8 @@ def _configure(
     block_m = block_size(m, 128 if is_simple else 64)
     block_n = tiling.block_n or (64 if m <= 32 else 128 if has_few_tokens else 256)
     block_n = min(block_n, 256 if is_simple and splits == 1 and architecture() == 90 else 128)
+    if splits > 1 and not has_few_tokens:
+        block_n = 128
     if head_dim:
         block_n = block_size(head_dim)
 

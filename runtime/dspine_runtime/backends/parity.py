@@ -60,19 +60,19 @@ def check_parity(
     ).to(embedding)
     anchors = torch.randint(config.decoder.vocabulary, (requests,), generator=generator)
     context_lens = torch.tensor([length, length // 2][:requests])
-    batch = [tensor.to(device, torch.int32) for tensor in (anchors, context_lens, pages)]
+    anchors, context_lens, pages = (tensor.to(device, torch.int32) for tensor in (anchors, context_lens, pages))
     positions = positions.to(device, torch.int32)
     slot_mapping = slot_mapping.to(device, torch.int32)
 
-    def run(backend: Backend, batch: list[Tensor], *, as_served: bool) -> tuple[Tensor, ...]:
-        """Return the keys and values that the backend caches, followed by the outputs of its block graph."""
+    def run(backend: Backend, count: int, *, as_served: bool) -> tuple[Tensor, ...]:
+        """Return the keys and values that the backend caches, and then its drafts for `count` requests."""
         drafter = BlockPass(config, backend, embedding, tables, limits)
         for request in range(requests):
             for chunk in torch.arange(length, device=device).split(built["max_num_tokens"]):
                 drafter.update_context(
                     aux_hidden_states[request, chunk], positions[chunk], slot_mapping[request, chunk]
                 )
-        draft = partial(drafter.draft, *batch)
+        draft = partial(drafter.draft, anchors[:count].clone(), context_lens[:count].clone(), pages[:count].clone())
         replay = capture(draft, device) if as_served else draft
         return drafter.kv_caches.flatten(1, 2)[:, slot_mapping], *(tensor.clone() for tensor in replay())
 
@@ -80,10 +80,9 @@ def check_parity(
     parities = []
     for count in range(1, requests + 1):
         with side_stream(device):
-            part = [tensor[:count].clone() for tensor in batch]
-            found = run(backend, part, as_served=True)
+            found = run(backend, count, as_served=True)
             with references_only():
-                expected = run(reference, part, as_served=False)
+                expected = run(reference, count, as_served=False)
         parities.append(_compare(found, expected))
         tolerance = _TOLERANCE[embedding.dtype]
         context_error, transition_error, shared = parities[-1]

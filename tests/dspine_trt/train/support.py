@@ -26,7 +26,7 @@ class FakeMachine:
         self.charge(Weights, "fresh", lambda *arguments: 3)
         self.charge(Student, "draft", lambda student, batch, prob: batch.tokens.numel() / 600)
         self.charge(Optimizer, "step", lambda *arguments: 3.5)
-        self.charge(BlockPass, "draft", lambda drafter, batch: 0.02 + 0.015 * len(batch.req_indices))
+        self.charge(BlockPass, "draft", lambda drafter, anchors, *rest: 0.02 + 0.015 * len(anchors))
         self.charge(storage, "save_file", lambda *arguments: 0.5)
 
     def charge(self, owner, name, cost):

@@ -63,7 +63,7 @@ def test_the_learner_recovers_known_weights_and_copy_probabilities():
     tokens, candidates = accept_probs.multinomial(1), torch.arange(4).expand(count, 1, 4)
     expected = torch.rand(count, 1)
     right = torch.rand(count, 1) < 0.6 + 0.4 * expected
-    match = NgramMatch(tokens.where(right, 9), None, torch.full((count, 1), 5), expected)
+    match = NgramMatch(tokens.where(right, 9), None, torch.full((count, 1), 5), expected, None)
 
     for calibration_features in calibration.collect_features(candidates, features, match, tokens).numpy():
         if update := calibration.learn(calibration_features, 1, sampled=False):
