@@ -102,7 +102,7 @@ def test_a_round_stays_within_its_number_of_launches():
 @pytest.mark.quick
 @pytest.mark.parametrize(
     ("gigabytes", "options", "batch"),
-    [(24, {}, 32), (40, {}, 96), (80, {}, 256), (80, {"speculation": "tree"}, 192), (24, {"quantization": "fp8"}, 64)],
+    [(24, {}, 32), (40, {}, 96), (80, {}, 256), (80, {"speculation": "tree"}, 96), (24, {"quantization": "fp8"}, 64)],
 )
 def test_the_default_batch_size_follows_the_memory(gigabytes, options, batch):
     from tests.emulator.gpu import emulated_gpu

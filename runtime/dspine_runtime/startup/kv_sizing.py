@@ -26,6 +26,7 @@ HOST_SHARE = 0.5  # On a CPU, the weights and the caches may take this much of t
 HOST_PREFIX_SHARE = 0.05
 SNAPSHOT_SHARE = 0.15  # A hybrid's saved recurrent states may take this much of the memory for the caches.
 _TYPICAL_TOKENS = 1024  # The default batch size leaves this much KV cache for each request.
+_RESERVED_SHARE = 0.15  # It takes at most this much memory away from the KV cache, which one long request may need.
 
 
 def host_memory() -> int:
@@ -57,12 +58,13 @@ def gpu_batch_size(
     kept_as = torch.int8 if quantized or config.quantization else dtype
     total = torch.cuda.get_device_properties(device).total_memory
     free = GPU_SHARE * (total - weight_bytes(checkpoint, config, dtype, kept_as))
-    cache_bytes = _TYPICAL_TOKENS * _token_bytes(config, dtype) + (config.gdn.state_bytes if config.gdn else 0)
+    state_bytes = config.gdn.state_bytes if config.gdn else 0
 
     def fits(requests: int) -> bool:
         # A round's float32 logits are held twice: in the graphs' pool, and for eager work.
-        logits_bytes = 2 * 4 * shapes.largest(requests).num_tokens * config.vocabulary
-        return requests * cache_bytes + logits_bytes <= free
+        reserved = requests * state_bytes + 2 * 4 * shapes.largest(requests).num_tokens * config.vocabulary
+        cache_bytes = requests * _TYPICAL_TOKENS * _token_bytes(config, dtype)
+        return reserved <= _RESERVED_SHARE * free and reserved + cache_bytes <= free
 
     return max([DEFAULT_BATCH_SIZE, *filter(fits, batch_buckets(GPU_BATCH_SIZE))])
 
