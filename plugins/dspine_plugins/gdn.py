@@ -11,8 +11,8 @@ rates         [2, value heads] (float32) holds -exp(A_log) and dt_bias.
 norm          [value dim] is the weight of the output norm.
 state         [max requests, ...] (float32) holds the recurrent state [value heads, value dim, key dim], and then the
               convolution's state, which is its last `width` - 1 inputs from the oldest on.
-log           [tokens, ...] (float32) holds the convolution's input, the normalised keys, each value head's update, each
-              value head's log-decay at this token, and the sum of those from the starting state to this token.
+log           [tokens, ...] (float32) holds the convolution's input, the normalised keys, each value head's update, and
+              each value head's log-decay at this token.
 query_ranges  [requests, 2] is as in `AttentionMetadata`. A request with no tokens is not touched. Padding gives zeros.
 """
 
@@ -60,7 +60,7 @@ class GDNSizes(NamedTuple):
 
     @property
     def log_parts(self) -> tuple[int, ...]:
-        return self.channels, self.keys, self.values, self.value_heads, self.value_heads
+        return self.channels, self.keys, self.values, self.value_heads
 
     def view_state(self, state: Tensor) -> tuple[Tensor, Tensor]:
         """Split `state` into views of the recurrent state and of the convolution's state."""
@@ -187,7 +187,7 @@ def _run_tree(
     attended = state_decay * (q @ recurrent_state.mT) + (pair_decay * (q @ k.mT)) @ updates
 
     out = F.rms_norm(attended.transpose(0, 1), norm.shape, norm.float(), eps).flatten(1) * F.silu(gate)
-    log = torch.cat((conv_inputs, normed_k, updates.transpose(0, 1).flatten(1), step_log_decay, log_decay), 1)
+    log = torch.cat((conv_inputs, normed_k, updates.transpose(0, 1).flatten(1), step_log_decay), 1)
     return out.to(projected.dtype), log
 
 
@@ -212,7 +212,8 @@ def _l2_norm(x: Tensor, dim: int) -> Tensor:
 def advance_state(sizes: GDNSizes, state: Tensor, log: Tensor) -> None:
     """Apply one path's logged updates in place. `log` is [..., path, ...] with the leading axes of `state`."""
     recurrent_state, conv_state = sizes.view_state(state)
-    conv_inputs, k, updates, _, log_decay = log.split_with_sizes(sizes.log_parts, -1)
+    conv_inputs, k, updates, step_log_decay = log.split_with_sizes(sizes.log_parts, -1)
+    log_decay = step_log_decay.cumsum(-2)
     last_log_decay = log_decay[..., -1:, :]
     updates = updates.unflatten(-1, (sizes.value_heads, -1)) * (last_log_decay - log_decay).exp()[..., None]
     recurrent_state.mul_(last_log_decay.mT.exp()[..., None])

@@ -468,8 +468,7 @@ def replay_case(sizes):
         path = torch.zeros(5, 40, dtype=torch.int32)
         for request, tokens in enumerate((torch.randperm(59) + 1)[:48].split(emitted.tolist())):
             path[request, : len(tokens)] = tokens
-            step_log_decays = -torch.rand(2, len(tokens), sizes.value_heads)
-            logs[:, tokens, -2 * sizes.value_heads :] = torch.cat((step_log_decays, step_log_decays.cumsum(1)), 2)
+            logs[:, tokens, -sizes.value_heads :] = -torch.rand(2, len(tokens), sizes.value_heads)
         return (logs, states, path, ints([3, 0, 1, 5, 2]), emitted), sizes._asdict()
 
     return make

@@ -139,13 +139,9 @@ def _delta_rule(arguments: Any) -> None:
             betas[token] = sigmoid(_mask_nan(gates[0], is_tree))
             has_nan_input[token] = is_tree and ints(not_finite)[token]
             if is_tree:
-                logged = floats(logs + 4 * (layout.log_step_decays + head))
-                logged[token * layout.log_width] = log_decay
+                floats(logs)[token * layout.log_width + layout.log_step_decays + head] = log_decay
                 if token > first:
-                    parent = ints(parents)[token]
-                    log_decay += logged[parent * layout.log_width + heads]
-                    has_nan_input[token] |= has_nan_input[parent]
-                logged[token * layout.log_width + heads] = log_decay
+                    has_nan_input[token] |= has_nan_input[ints(parents)[token]]
 
         for block in range(head * value_dim, (head + 1) * value_dim, _FEATURES_AT_ONCE):
             for token in range(first, end):

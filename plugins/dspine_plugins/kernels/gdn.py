@@ -101,7 +101,6 @@ def _delta_rule(
         updates = log + CHANNELS + KEYS + head * DIM
         first_h = h
         previous = query_start + 0
-        path_log_decay = 0.0
         # A depth-first walk carries `h` down each branch. After a leaf, it replays the next node's ancestors.
         for time in range(query_end - query_start):
             token = tl.max(tl.where(enter == time, nodes, 0))
@@ -109,7 +108,6 @@ def _delta_rule(
             if tl.load(parents + token) != previous:
                 tl.debug_barrier()  # Threads read updates that others have logged.
                 h = first_h
-                path_log_decay = 0.0
                 path_so_far = tl.cumsum(on_path, 0)
                 for depth in range(tl.sum(on_path) - 1):
                     ancestor = query_start + tl.sum((path_so_far <= depth).to(tl.int32))
@@ -117,18 +115,14 @@ def _delta_rule(
                     update = load_vector(updates + ancestor * LOG, offs_v, DIM)
                     k = load_vector(queries + KEYS + ancestor * CHANNELS, offs_k, KEY_DIM)
                     h = apply_update(h, log_decay, update, k)
-                    path_log_decay += log_decay
             beta, log_decay = _load_gates(gates, token, TREE=True)
             h, update, output = _step(h, vectors, token, beta, log_decay, offs_v, KEY_DIM, DIM, CHANNELS)
-            path_log_decay += log_decay
             previous = token
 
             output = tl.where(tl.max(on_path * has_nan) > 0, float("nan"), output)
             tl.store(attended + token * HEADS * DIM, output, mask=mask_v)
             tl.store(updates + token * LOG + offs_v, update, mask=mask_v)
-            decays = log + (token + 1) * LOG - 2 * HEADS + head
-            tl.store(decays, log_decay, mask=tl.program_id(0) < HEADS)
-            tl.store(decays + HEADS, path_log_decay, mask=tl.program_id(0) < HEADS)
+            tl.store(log + (token + 1) * LOG - HEADS + head, log_decay, mask=tl.program_id(0) < HEADS)
 
 
 @Launchable

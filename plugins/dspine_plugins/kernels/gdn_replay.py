@@ -70,7 +70,7 @@ def _replay(
     state = states + (layer * max_requests + tl.load(req_indices + request)) * STATE
     k_ptr = log + CHANNELS + head // (HEADS // KEY_HEADS) * KEY_DIM
     updates_ptr = log + CHANNELS + KEY_HEADS * KEY_DIM + head * DIM
-    log_decay_ptr = log + LOG - 2 * HEADS + head
+    log_decay_ptr = log + LOG - HEADS + head
     path += request * steps
 
     h = load_tile(state, head * DIM + offs_v, offs_v < DIM, offs_k, KEY_DIM, KEY_DIM)
