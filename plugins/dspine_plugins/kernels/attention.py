@@ -37,7 +37,10 @@ from .synchronization import NUM_COUNTERS, arrival_counters, finishes_last, wait
 _SHARES = 256
 """One request's keys are shared between this many programs, two for each multiprocessor of a large GPU."""
 _MOST_SHARES = 512  # Several requests get smaller shares, since their programs are of less even length.
-_SPLIT_FLOATS = 32 << 20  # The workspace for the states of split requests holds at most this many numbers.
+_SPLIT_SLOTS = 8192
+_SPLIT_FLOATS = 32 << 20
+"""The workspace for the states of split requests has at most this many slots, and this many numbers."""
+_MOST_SEGMENTS = count_segments(1 << 18)
 
 
 @triton.jit
@@ -156,7 +159,7 @@ def _attend(
 
 
 def scratch(inputs: Sequence[Tensor], *, window: int, prefill: bool, nodes: int) -> list[tuple[int, torch.dtype]]:
-    return workspace_sizes(*inputs[:3], trees=not prefill and nodes > 1)
+    return workspace_sizes(*inputs[:2], trees=not prefill and nodes > 1)
 
 
 def launch(
@@ -174,12 +177,11 @@ def launch(
         )  # fmt: skip
 
 
-def workspace_sizes(qkv: Tensor, kv_cache: Tensor, page_table: Tensor, *, trees: bool) -> list[tuple[int, torch.dtype]]:
+def workspace_sizes(qkv: Tensor, kv_cache: Tensor, *, trees: bool) -> list[tuple[int, torch.dtype]]:
     """These are the `partials`, the `statistics` and the `stored` of the kernels."""
     num_tokens, heads, dim = qkv.shape
-    rows = (_count_slots(qkv, kv_cache, page_table) + (2 if trees else 1) * num_tokens) * (
-        heads - 2 * kv_cache.shape[3]
-    )
+    num_slots = _count_slots(qkv, kv_cache) + (2 if trees else 1) * num_tokens
+    rows = num_slots * (heads - 2 * kv_cache.shape[3])
     return [(rows * dim, torch.float32), (2 * rows, torch.float32), (3 * num_tokens, torch.int32)]
 
 
@@ -214,16 +216,18 @@ def launch_attention(
     num_shares = min(num_shares, max_tiles * count_segments(table_width * page_size))
     _attend[kv_heads, max_tiles + num_shares](
         *inputs, out, *workspace, arrival_counters(qkv.device), num_requests, num_tokens, table_width,
-        num_shares, _count_slots(qkv, kv_cache, page_table), config,
+        num_shares, _count_slots(qkv, kv_cache), config,
         num_warps=8 if block_m * dim > 64 * 128 or dim > 128 else 4, num_stages=3,
     )  # fmt: skip
     return config
 
 
-def _count_slots(qkv: Tensor, kv_cache: Tensor, page_table: Tensor) -> int:
-    """Return how many states of whole tokens the workspace holds for split requests."""
+def _count_slots(qkv: Tensor, kv_cache: Tensor) -> int:
+    """Return how many states of whole tokens the workspace holds for split requests.
+
+    It does not depend on the size of the KV cache, so that start-up can measure a pass's memory with a small one.
+    """
     num_tokens, heads, dim = qkv.shape
-    _, page_size, _, kv_heads, _ = kv_cache.shape
-    # A draft block may reach one segment past the end of the page table.
-    most_segments = count_segments(page_table.shape[1] * page_size) + 1
-    return min(num_tokens * most_segments, _SPLIT_FLOATS // ((heads - 2 * kv_heads) * dim), NUM_COUNTERS // kv_heads)
+    kv_heads = kv_cache.shape[3]
+    fitting = min(_SPLIT_FLOATS // ((heads - 2 * kv_heads) * dim), NUM_COUNTERS // kv_heads)
+    return min(num_tokens * _MOST_SEGMENTS, _SPLIT_SLOTS, fitting)

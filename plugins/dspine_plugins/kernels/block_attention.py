@@ -9,7 +9,7 @@ from .attention import launch_attention, workspace_sizes
 
 
 def scratch(inputs: Sequence[Tensor], *, window: int, causal: bool) -> list[tuple[int, torch.dtype]]:
-    return workspace_sizes(*inputs[:3], trees=False)
+    return workspace_sizes(*inputs[:2], trees=False)
 
 
 def launch(

@@ -125,12 +125,12 @@ class Startup:
         """The graphs keep their memory in their own pool, while eager passes take theirs beside it."""
         with side_stream(self._device), DummyBatch(trial) as batch:
             *graph_bytes, prefill_bytes = (self._peak_bytes(run) for run in batch.largest_passes(shapes))
-        pool_bytes = max(graph_bytes)
+        pool_bytes = sum(graph_bytes)  # A prefill's tensors may not fit the blocks that a round leaves in the pool.
         gc.collect()  # An engine that was dropped earlier may still hold memory.
         torch.cuda.empty_cache()
         free, _ = torch.cuda.mem_get_info(self._device)
         caches = [*trial.paged_caches, trial.cache.states]
-        self.eager_bytes = max(pool_bytes, prefill_bytes)
+        self.eager_bytes = max(*graph_bytes, prefill_bytes)
         return usable_gpu_bytes(free + size_of(caches)) - pool_bytes - self.eager_bytes
 
     def _peak_bytes(self, run: Pass) -> int:
