@@ -98,7 +98,7 @@ def whole_rounds(output: Path) -> None:
 
 
 def under_load(output: Path) -> None:
-    """Time each workload of `gpu_load.py` with batch invariance, and then without."""
+    """Time each workload of `gpu_load.py` with batch invariance, and then without, which changes only the GEMMs."""
     pair = synthetic.random_pair(SHAPES)
     invariant = {}
     for row in gpu_load.engine_rows(pair, batch_invariant=True):

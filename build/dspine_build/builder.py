@@ -69,7 +69,7 @@ def build(
         defaults = source.manifest.limits if source else default_limits(positions)
         if device.type == "cuda" and not (source or arch):  # The bundle is taken to be for this card.
             shapes = RoundShapes(MAX_NODES, adaptive=True)
-            defaults["max_batch_size"] = gpu_batch_size(models.target, engine_dtype, bool(quantization), shapes, device)
+            defaults["max_batch_size"] = gpu_batch_size(models, engine_dtype, bool(quantization), shapes, device)
         sizes = defaults | check_limits(positions, **limits)
         precision = choose_precision(draft_precision, models.draft.config, exact=engine_dtype == torch.float32)
         config = models.draft.config.at(precision)

@@ -1,5 +1,8 @@
 """Paged attention under a tree mask. The same mask covers draft trees, draft blocks and prefill."""
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -7,6 +10,9 @@ from torch import Tensor
 from .accept import MAX_NODES
 from .attention_reference import reference_attention
 from .operator import Shape, is_traced, operator
+
+may_split = ContextVar("may_split", default=True)
+"""Whether the GPU kernel may share a long request's keys between programs."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +66,16 @@ def paged_attention(qkv: Tensor, kv_cache: Tensor, metadata: AttentionMetadata, 
         prefill=metadata.prefill,
         nodes=metadata.nodes,
     )
+
+
+@contextlib.contextmanager
+def without_splitting() -> Iterator[None]:
+    """Make the GPU kernel keep each request's keys in one program, as it does by itself only in a large batch."""
+    token = may_split.set(False)
+    try:
+        yield
+    finally:
+        may_split.reset(token)
 
 
 def attention_shape(qkv: Shape, kv_cache: Shape, *_: Shape, **__: object) -> list[Shape]:

@@ -111,6 +111,15 @@ def test_the_default_batch_size_follows_the_memory(gigabytes, options, batch):
         assert resolve_config(random_pair("qwen3-8b"), **options).sizes["max_batch_size"] == batch
 
 
+@pytest.mark.quick
+def test_the_default_batch_size_leaves_out_memory_that_is_already_taken():
+    from tests.emulator.gpu import emulated_gpu
+
+    with emulated_gpu(int(80e9), computes=False):
+        taken = torch.empty(int(56e9), dtype=torch.uint8, device="cuda")
+        assert resolve_config(random_pair("qwen3-8b"), device=taken.device).sizes["max_batch_size"] == 32
+
+
 @pytest.mark.parametrize(("batch", "gigabytes"), [(None, 24), (None, 80), (256, 40)])
 def test_a_large_batch_fits_beside_a_useful_cache_with_every_rare_graph_captured(start, batch, gigabytes):
     card, engine = start(gigabytes, max_batch_size=batch)

@@ -5,8 +5,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from dspine_plugins.attention import may_split
 from dspine_plugins.gemm import TILINGS
 from dspine_plugins.operator import OPERATORS, Call
+from dspine_runtime.core.round_shapes import PrefillShape
+from dspine_runtime.executor.cuda_graphs import CudaGraphs
 from dspine_runtime.executor.round import RoundExecutor
 from dspine_runtime.layers.linear import Linear
 from dspine_runtime.startup import gemm_autotune, kernel_checks
@@ -418,6 +421,45 @@ def test_a_card_on_which_bits_differ_is_warned_of_or_refused_if_invariance_was_a
     assert "an answer may change with speculation" in warnings_of(caplog)
     with pytest.raises(BuildError, match="batch_invariant was asked for, but does not hold on cuda:0: logits differ"):
         open_kit(**SMALLEST, batch_invariant=True)
+
+
+def test_attention_that_is_wrong_only_where_it_is_not_split_is_replaced(failures, no_compiler):
+    def wrong_when_unsplit(call, launch):
+        launch() if may_split.get() else give_wrong_output(call, launch)
+
+    replace_launch(failures, "tree_attention", wrong_when_unsplit)
+    with open_kit(**SMALLEST) as llm:
+        assert "tree_attention" in fallbacks(llm)
+        assert_answers(llm)
+
+
+def rounds_states_otherwise(call, launch):
+    launch()
+    call.argument("states").mul_(1 + 2**-20)
+
+
+@pytest.mark.parametrize(
+    ("fault", "problem"),
+    [
+        (fail_to_compile, "PyTorch runs replay_path"),
+        (rounds_states_otherwise, "logits differ between plain decoding and a step after accepted drafts"),
+    ],
+)
+def test_a_hybrid_is_not_called_invariant_if_its_commit_is_not(failures, no_compiler, hybrid, fault, problem):
+    replace_launch(failures, "replay_path", fault)
+    with open_kit(hybrid[0], **SMALLEST) as llm:
+        assert fallbacks(llm)["batch invariance"] == problem
+
+
+@pytest.mark.quick
+def test_the_test_generation_replays_every_graph(failures, no_compiler):
+    replayed = set()
+    run_shape = CudaGraphs._run
+    failures.setattr(CudaGraphs, "_run", lambda graphs, shape: replayed.add(shape) or run_shape(graphs, shape))
+    engine = kit_engine(**ON_GPU | {"draft": None, "speculation": "off", "max_batch_size": 1, "max_num_tokens": 128})
+    prefills = {shape for shape in engine.runner.graphs.shapes if isinstance(shape, PrefillShape)}
+    assert len(prefills) == 2
+    assert replayed >= set(engine.runner.graphs.shapes)
 
 
 @pytest.mark.parametrize(

@@ -63,9 +63,10 @@ def accesses_before_wait(ptx):
 
 def copies_in_flight(ptx):
     """How many groups of copies to shared memory are still under way when a loop begins to multiply a tile."""
-    before_products = re.split(r"\b(?:wgmma\.mma_async|mma\.sync)", ptx)[0]
-    waits = re.findall(r"cp\.async\.wait_group\s+(\d+)", before_products)
-    return int(waits[-1]) if waits else 0
+    for block in re.split(r"^\$L__BB\w+:", ptx, flags=re.MULTILINE):
+        if wait := re.search(r"cp\.async\.wait_group\s+(\d+).*\b(?:wgmma\.mma_async|mma\.sync)", block, re.DOTALL):
+            return int(wait[1])
+    return 0
 
 
 def sample_with_a_grammar(state):

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..attention import may_split
 from ..launching import Launchable, architecture
 from .attention_paths import attend_to_paths
 from .attention_schedule import describe_requests, find_work, part_start, segments_between
@@ -214,9 +215,10 @@ def launch_attention(
     max_tiles = min((num_tokens + (num_requests + 1) * (block_q - 1)) // block_q, num_tokens)
     num_shares = triton.cdiv(min(_SHARES * num_requests, _MOST_SHARES), kv_heads)
     num_shares = min(num_shares, max_tiles * count_segments(table_width * page_size))
+    num_slots = _count_slots(qkv, kv_cache) if may_split.get() else 0
     _attend[kv_heads, max_tiles + num_shares](
         *inputs, out, *workspace, arrival_counters(qkv.device), num_requests, num_tokens, table_width,
-        num_shares, _count_slots(qkv, kv_cache), config,
+        num_shares, num_slots, config,
         num_warps=8 if block_m * dim > 64 * 128 or dim > 128 else 4, num_stages=3,
     )  # fmt: skip
     return config

@@ -70,7 +70,7 @@ def count_segments(num_keys: int) -> int:
 def empty_state(A: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The maximum is finite, so that two empty states merge without NaN."""
     m = tl.full((A.block_m,), -1e30, tl.float32)
-    return m, tl.zeros((A.block_m,), tl.float32), tl.zeros((A.block_m, A.block_d), tl.float32)
+    return m, tl.full((A.block_m,), 0, tl.float32), tl.full((A.block_m, A.block_d), 0, tl.float32)
 
 
 @triton.jit

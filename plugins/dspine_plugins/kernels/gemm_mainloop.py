@@ -41,7 +41,7 @@ def multiply(
         if G.parallel_splits:
             tile, mask_m = _add_splits(tile, partials, counters, m, offs_m, mask_m, G)
     else:
-        total = tl.zeros((G.block_n, G.block_m), tl.float32)
+        total = tl.full((G.block_n, G.block_m), 0, tl.float32)
         for split in tl.range(G.splits, flatten=True):
             total += _multiply_split(x, weight, scales, offs_m, mask_m, offs_n, mask_n, split, G)
         tile = tl.trans(total)
@@ -80,7 +80,7 @@ def _multiply_split(
     mask_n: tl.tensor, split: tl.tensor, G: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Return the sums [features, tokens] over one split of K."""
-    acc = tl.zeros((G.block_n, G.block_m), tl.float32)
+    acc = tl.full((G.block_n, G.block_m), 0, tl.float32)
     for offset in range(0, G.split_k, G.block_k):
         start_k = split * G.split_k + offset
         offs_k = start_k + tl.arange(0, G.block_k)
@@ -119,7 +119,7 @@ def _inverse_rms(
 ) -> tl.tensor:
     """Return the factor that finishes each token's deferred norm."""
     GROUPS: tl.constexpr = G.square_groups
-    sums = tl.zeros((G.block_m, 16), tl.float32)
+    sums = tl.full((G.block_m, 16), 0, tl.float32)
     for start in tl.static_range(0, GROUPS, 16):
         sums += load_tile(squares, offs_m, mask_m, start + tl.arange(0, 16), GROUPS, GROUPS)
     return tl.rsqrt(ordered_sum(sums) / G.k + eps)

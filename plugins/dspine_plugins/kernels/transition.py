@@ -120,5 +120,5 @@ def launch(
     block_r = block_size(rank // SPLITS, 128 // before.element_size())
     _transition_cache[num_tables, SPLITS](
         *inputs, *workspace, arrival_counters(before.device), *outputs, norm_eps,
-        draft_block, hidden, rank, k, SPLITS, block_k, block_size(hidden), block_h, block_r, maxnreg=168,
+        draft_block, hidden, rank, k, SPLITS, block_k, block_size(hidden), block_h, block_r, maxnreg=255,
     )  # fmt: skip

@@ -82,11 +82,15 @@ class CudaGraphs:
         """Run one prefill pass, from the smallest graph that holds it if there is one. Its output is as for `run`."""
         requests, num_tokens = shape_of(chunks)
         if sampler_mode is not SamplerMode.FULL and not guided:
-            for shape, inputs in self._prefill_inputs.items():
+            for shape in self._prefill_inputs:
                 if requests <= shape.requests and num_tokens <= shape.num_tokens and shape not in self.eager:
-                    inputs.copy_(upload(pack_chunks(chunks, shape), self._device))
-                    return self._run(shape)
+                    return self.run_prefill(chunks, shape)
         return self._executor.prefill(chunks, sampler_mode, guided)
+
+    def run_prefill(self, chunks: Sequence[PrefillChunk], shape: PrefillShape) -> Tensor:
+        """Run one prefill pass that is padded to `shape`, which is one of `short_prefills`."""
+        self._prefill_inputs[shape].copy_(upload(pack_chunks(chunks, shape), self._device))
+        return self._run(shape)
 
     def disable(self, reason: str) -> None:
         """Run every pass eagerly from now on."""

@@ -76,7 +76,7 @@ def load_target(checkpoints: Checkpoints, options: ResolvedArgs) -> CausalLM:
         model = checkpoint.config.model_class(config, read, checkpoint.head_name, pack_for=options.gemm_dtype)
         if options.quantization == "int8":
             _quantize_head(model)
-        return _prepared(model, options, options.batch_invariant)
+        return _prepared(model, options)
 
 
 def _quantize_head(model: CausalLM) -> None:
@@ -196,7 +196,7 @@ class _Loader:
         model = draft.model.config.model_class(config.decoder, read, draft.model.head_name, pack_for=options.gemm_dtype)
         if drafting.draft_precision == "int8":
             _quantize_head(model)
-        weights = _weights(target, _prepared(model, options, batch_invariant=False))
+        weights = _weights(target, _prepared(model, options))
         # A hybrid target cannot judge several prefixes in one pass, since its recurrent state exists only for the last.
         plugins = [] if target.config.gdn else [self._prefix_verifier(model, weights)]
 
@@ -253,9 +253,8 @@ class _Loader:
 
     def _prefix_verifier(self, model: CausalLM, weights: list[torch.Tensor]) -> PrefixVerifier:
         """The small model's engine is built later. Its kernels are compiled now, when no request has to wait."""
-        sizes = self.options.sizes
-        self.startup.check_kernels(partial(RoundExecutor, model, None), sizes, RoundShapes(1))
-        return PrefixVerifier(partial(_draft_engine, model, weights, sizes, self.startup))
+        self.startup.check_kernels(partial(RoundExecutor, model, None), self.options.sizes, RoundShapes(1))
+        return PrefixVerifier(partial(_draft_engine, model, weights, self.options, self.startup))
 
     def _planner(self, draft_config: object, backend: str, margin: float = MARGIN) -> MakeDraftPolicy | None:
         if not self.shapes.adaptive:
@@ -274,10 +273,10 @@ class _Loader:
 
 @torch.inference_mode()
 def _draft_engine(
-    model: CausalLM, weights: list[torch.Tensor], target_sizes: dict[str, int], target_startup: Startup
+    model: CausalLM, weights: list[torch.Tensor], options: ResolvedArgs, target_startup: Startup
 ) -> EngineCore:
     """An engine in which the small model is the target, for prefix verification."""
-    sizes = dict(target_sizes)
+    sizes = dict(options.sizes)
     asked = sizes.pop("kv_cache_tokens", None)
     shapes = RoundShapes(1)
 
@@ -290,6 +289,8 @@ def _draft_engine(
         startup = Startup(model.embedding.device)
         engine = EngineCore(startup.build_executor(partial(RoundExecutor, model, None), fit, sizes, shapes), shapes)
         startup.check_engine(engine)
+        if options.batch_invariant:
+            startup.check_invariance(engine, required=options.requires_invariance)
     return engine
 
 
@@ -301,10 +302,10 @@ def _drafter_check(choice: Choice) -> Check:
     return Check("drafter", "passed", f"{choice.backend.name}: {choice.parity}")
 
 
-def _prepared(model: CausalLM, options: ResolvedArgs, batch_invariant: bool) -> CausalLM:
+def _prepared(model: CausalLM, options: ResolvedArgs) -> CausalLM:
     pack_weights(model, options.gemm_dtype)
     if options.device.type == "cuda":
-        autotune_gemms(model, options.device, batch_invariant=batch_invariant)
+        autotune_gemms(model, options.device, batch_invariant=options.batch_invariant)
     return model
 
 

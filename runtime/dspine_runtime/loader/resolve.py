@@ -84,7 +84,7 @@ def resolve_config(checkpoints: Checkpoints, **options: Any) -> ResolvedArgs:
             raise ValueError(f"backend {backend} needs engines; run dspine-build, and load the bundle that it writes")
         check_engines(bundle, backend, device, dtype, drafting.draft_precision)
     if device.type == "cuda" and args.max_batch_size is None and bundle is None:
-        sizes["max_batch_size"] = gpu_batch_size(checkpoints.target, dtype, bool(quantization), drafting.shapes, device)
+        sizes["max_batch_size"] = gpu_batch_size(checkpoints, dtype, bool(quantization), drafting.shapes, device)
     required = bool(args.batch_invariant)
     return ResolvedArgs(device, dtype, quantization, invariant, required, backend, drafting, sizes, remote)
 

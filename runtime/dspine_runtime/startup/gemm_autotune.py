@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dspine_plugins.gemm import DEFAULT_TILING, TILINGS, TOKEN_COUNTS, linear
 from dspine_plugins.operator import Call, intercept_kernels
-from dspine_runtime.layers.linear import Linear
+from dspine_runtime.layers.linear import Linear, LMHead
 from dspine_runtime.utils.graph_capture import capture
 from dspine_runtime.utils.measurements import measured_once, time_calls
 from dspine_runtime.utils.progress import track
@@ -34,7 +34,7 @@ def autotune_gemms(model: nn.Module, device: torch.device, *, batch_invariant: b
     for module in model.modules():
         if isinstance(module, Linear) and size_of(module.matrix.tensors) >= LEAST_BYTES:
             shapes = [(tuple(tensor.shape), tensor.dtype) for tensor in module.matrix.tensors]
-            groups[repr(shapes)].append(module)
+            groups[repr((type(module).__name__, shapes))].append(module)
     dtype = next(model.parameters()).dtype
     for key, modules in track([*groups.items()], "Tuning GEMM kernels"):
         if linear.fallback:
@@ -52,10 +52,12 @@ def _fastest(modules: Sequence[Linear], dtype: torch.dtype, device: torch.device
     """
     first = modules[0]
     generator = torch.Generator(device).manual_seed(0)
+    # cuBLAS takes no quantised weights, and would round a head's logits to the model's dtype.
+    allows_cublas = not (first.format.quantization or isinstance(first, LMHead))
     allowed = [
         index
         for index, tiling in enumerate(TILINGS)
-        if (tiling.is_batch_invariant or not batch_invariant) and not (tiling.cublas and first.format.quantization)
+        if (tiling.is_batch_invariant or not batch_invariant) and (allows_cublas or not tiling.cublas)
     ]
 
     def multiply(x: Tensor, tiling: int, layers: Sequence[Linear] = (first,)) -> Tensor:

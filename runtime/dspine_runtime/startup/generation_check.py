@@ -11,7 +11,8 @@ from dspine_plugins.operator import OPERATORS, references_only
 from dspine_plugins.pack import PADDING_REQ_INDEX
 from dspine_plugins.sample import SamplingMetadata
 from dspine_runtime.core.round_shapes import RoundShape, SamplerMode
-from dspine_runtime.core.scheduler_output import PrefillChunk
+from dspine_runtime.core.scheduler_output import PrefillChunk, StepOutput
+from dspine_runtime.executor.cuda_graphs import Shape
 from dspine_runtime.executor.model_runner import ModelRunner
 from dspine_runtime.executor.round import RoundExecutor
 from dspine_runtime.layers.attention_metadata import prefill_metadata
@@ -35,7 +36,7 @@ def check_generation(runner: ModelRunner) -> Check:
     """If the tokens are wrong, give up the graphs, and then the kernels too. Raises BuildError if nothing helps."""
     graphs = runner.graphs
     assert graphs is not None
-    shapes = [shape for shape in graphs.shapes if isinstance(shape, RoundShape)]
+    shapes = sorted(graphs.shapes, key=lambda shape: isinstance(shape, RoundShape))  # Prefill comes first.
     first_problem = runner.do(partial(_find_problem, runner, shapes))
     if not first_problem:
         return Check("generation", "passed", "its greedy tokens are the references' own")
@@ -59,7 +60,7 @@ def check_generation(runner: ModelRunner) -> Check:
     return Check("generation", "fallback", f"it is right only in plain PyTorch: {problem}")
 
 
-def _find_problem(runner: ModelRunner, shapes: list[RoundShape]) -> str | None:
+def _find_problem(runner: ModelRunner, shapes: list[Shape]) -> str | None:
     try:
         with DummyBatch(runner.executor, [_PROMPT_TOKENS]) as batch:
             return _generate_and_compare(runner, batch, shapes)
@@ -67,7 +68,7 @@ def _find_problem(runner: ModelRunner, shapes: list[RoundShape]) -> str | None:
         return first_line_of(error)
 
 
-def _generate_and_compare(runner: ModelRunner, batch: DummyBatch, shapes: list[RoundShape]) -> str | None:
+def _generate_and_compare(runner: ModelRunner, batch: DummyBatch, shapes: list[Shape]) -> str | None:
     executor = runner.executor
     state = executor.state
     cached = batch.contexts[0]
@@ -87,10 +88,7 @@ def _generate_and_compare(runner: ModelRunner, batch: DummyBatch, shapes: list[R
     for shape in shapes:
         if len(output) >= allowance or stopped:
             break
-        # The request takes the last place, which is the one that a graph for too few requests would miss.
-        matrix = runner.run_round([*[PADDING_REQ_INDEX] * (shape.requests - 1), _REQ_INDEX], shape)
-        step_outputs, _ = executor.output_layout(shape.nodes, shape.sampler_mode).read(matrix.cpu().numpy())
-        step_output = step_outputs[-1]
+        step_output = _step(runner, shape, cached + len(output))
         output += step_output.tokens
         stopped = step_output.failed or not step_output.tokens
     if not all(0 <= token < executor.target.config.vocabulary for token in output):
@@ -100,6 +98,20 @@ def _generate_and_compare(runner: ModelRunner, batch: DummyBatch, shapes: list[R
     if stopped and logits[-1].isfinite().all():
         return f"it stopped after {len(output)} tokens"
     return _first_wrong_token(logits[:-1], output, _TOLERANCE[executor.target.embedding.dtype])
+
+
+def _step(runner: ModelRunner, shape: Shape, position: int) -> StepOutput:
+    """Advance the request from its last token, which is at `position`. A prefill graph takes that token as a chunk."""
+    assert runner.graphs is not None
+    if isinstance(shape, RoundShape):
+        # The request takes the last place, which is the one that a graph for too few requests would miss.
+        matrix = runner.run_round([*[PADDING_REQ_INDEX] * (shape.requests - 1), _REQ_INDEX], shape)[-1:]
+        output_layout = runner.executor.output_layout(shape.nodes, shape.sampler_mode)
+    else:
+        matrix = runner.graphs.run_prefill([PrefillChunk(_REQ_INDEX, position, position + 1, is_last=True)], shape)[:1]
+        output_layout = runner.executor.output_layout(1, SamplerMode.SAMPLED)
+    step_outputs, _ = output_layout.read(matrix.cpu().numpy())
+    return step_outputs[0]
 
 
 def _reference_logits(executor: RoundExecutor, tokens: list[int]) -> Tensor:

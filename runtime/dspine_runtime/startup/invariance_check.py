@@ -3,12 +3,19 @@
 from collections.abc import Iterator
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from dspine_plugins.operator import Call, intercept_kernels
+from dspine_plugins.accept import AcceptCounts
+from dspine_plugins.attention import without_splitting
+from dspine_plugins.gdn_replay import replay_path
+from dspine_plugins.log_sum_exp import log_sum_exp
+from dspine_plugins.operator import Call, Operator, intercept_kernels
+from dspine_plugins.sample import sample
 from dspine_runtime.core.round_shapes import RoundShape, RoundShapes, batch_buckets
-from dspine_runtime.executor.round import RoundExecutor
+from dspine_runtime.executor.output_layout import AcceptResult
+from dspine_runtime.executor.round import PackedTokens, RoundExecutor, Trace
 from dspine_runtime.layers.attention_metadata import prefill_metadata
 from dspine_runtime.layers.linear import Linear
 from dspine_runtime.spec_decode.drafter import Tree
@@ -53,8 +60,8 @@ class _Passes:
         self.trees = list(by_tiles.values())
 
     def replaced_operators(self) -> list[str]:
-        """The operators of the target whose kernels have failed. Their references promise no order of sums."""
-        operators = set()
+        """The operators whose kernels have failed, and that affect an answer. References promise no order of sums."""
+        operators: set[Operator] = set()
 
         def note(call: Call) -> None:
             operators.add(call.operator)
@@ -64,6 +71,9 @@ class _Passes:
             for shape in (RoundShape.plain(1), self.trees[-1]):
                 self._in_tree(shape)
         computing = [operator for operator in operators if torch.int32 not in operator.dtypes]
+        computing += [sample, log_sum_exp]
+        if self._executor.limits.recurrent and self._executor.drafter:
+            computing.append(replay_path)
         return sorted(operator.name for operator in computing if operator.fallback)
 
     def first_difference(self) -> str:
@@ -76,27 +86,59 @@ class _Passes:
 
     def _other_ways(self) -> Iterator[tuple[str, Tensor]]:
         for shape in self.trees:
-            yield f"a round of {shape.num_tokens} tokens", self._in_tree(shape)
+            way = f"a round of {shape.num_tokens} tokens"
+            yield way, self._in_tree(shape)
+            with without_splitting():
+                unsplit = self._in_tree(shape)
+            yield f"{way} whose attention is not split", unsplit
         for size in self.chunk_sizes:
             yield f"a prefill of {size} tokens", self._prefilled(size)
+        with without_splitting():
+            unsplit = self._prefilled(self.chunk_sizes[-1])
+        yield "a prefill whose attention is not split", unsplit
+        if self._executor.drafter:
+            yield "a step after accepted drafts", self._after_commit(max(self.trees, key=lambda shape: shape.nodes))
 
     def _decoded(self) -> Tensor:
         self._rewind()
         logits = []
         for token in self._path:
-            logits.append(self._verify([token], [0], RoundShape.plain(1)))
+            logits.append(self._step(token))
             self._executor.state.context_lens[_REQ_INDEX].add_(1)
         return torch.cat(logits)
 
+    def _step(self, token: int) -> Tensor:
+        return self._verify([token], [0], RoundShape.plain(1))[0]
+
     def _in_tree(self, shape: RoundShape) -> Tensor:
+        return self._verify_path(shape)[0]
+
+    def _after_commit(self, shape: RoundShape) -> Tensor:
+        """Accept the start of the path in a tree, and decode the next token from the caches that this leaves."""
+        executor = self._executor
+        logits, packed, trace = self._verify_path(shape)
+        steps = executor.output_layout(shape.nodes, shape.sampler_mode).steps
+        emitted = min(len(logits), len(self._path) - 1, steps)
+        path = np.zeros((shape.requests, steps))
+        path[0, :emitted] = 2 * np.arange(emitted)
+        counts = np.zeros((shape.requests, len(AcceptCounts._fields)))
+        counts[0] = AcceptCounts(emitted, accepted=0, drafted=0, remaining=1, failed=0)
+        accepted_nodes = self._upload(path)
+        accepted = AcceptResult(accepted_nodes, packed.tokens[accepted_nodes], self._upload(counts))
+        executor.commit(accepted, packed, trace)
+        executor.state.context_lens[_REQ_INDEX].add_(emitted)
+        return torch.cat((logits[:emitted], self._step(self._path[emitted])))
+
+    def _verify_path(self, shape: RoundShape) -> tuple[Tensor, PackedTokens, Trace]:
         """The path's nodes alternate with other children of the root, so they do not lie in their positions' slots."""
         self._rewind()
         size = min(2 * len(self._path) - 1, shape.nodes, shape.num_tokens, len(self._text))
         tokens = [0 if node % 2 else self._path[node // 2] for node in range(size)]
         parents = [0 if node % 2 else max(node - 2, 0) for node in range(size)]
-        return self._verify(tokens, parents, shape)[:size:2]
+        logits, packed, trace = self._verify(tokens, parents, shape)
+        return logits[:size:2], packed, trace
 
-    def _verify(self, tokens: list[int], parents: list[int], shape: RoundShape) -> Tensor:
+    def _verify(self, tokens: list[int], parents: list[int], shape: RoundShape) -> tuple[Tensor, PackedTokens, Trace]:
         """The request comes first, and the rest of the round is padding."""
         executor = self._executor
         executor.state.max_tree_sizes[_REQ_INDEX].fill_(len(tokens))
@@ -106,7 +148,9 @@ class _Passes:
         tree_tokens = self._upload([tokens + padding] * shape.requests)
         tree_parents = self._upload([parents + padding] * shape.requests)
         tree = Tree(tree_tokens, tree_parents, scores=torch.zeros_like(tree_tokens, dtype=torch.float32))
-        return executor.verify(*executor.select(tree, batch, shape))[0]
+        packed, attn_metadata = executor.select(tree, batch, shape)
+        logits, trace = executor.verify(packed, attn_metadata)
+        return logits, packed, trace
 
     def _prefilled(self, size: int) -> Tensor:
         self._rewind()

@@ -5,6 +5,8 @@ from functools import partial
 
 import torch
 
+from dspine_plugins.attention import tree_attention, without_splitting
+from dspine_plugins.block_attention import block_attention
 from dspine_plugins.operator import OPERATORS, Call, intercept_kernels
 from dspine_runtime.utils.measurements import recall, remember
 from dspine_runtime.utils.progress import track
@@ -73,6 +75,9 @@ class KernelChecker:
             return
         with blaming_crashes_on(call.operator.name, self._device):
             problem = compare_with_reference(call, batch.live_part)
+            if not problem and call.operator in (tree_attention, block_attention):
+                with without_splitting():
+                    problem = compare_with_reference(call, batch.live_part)
         if problem:
             fall_back(call.operator.name, problem)
         elif variant[1] != UNCOMPILED:

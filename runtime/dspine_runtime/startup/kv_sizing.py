@@ -11,6 +11,7 @@ from torch import Tensor
 from dspine_plugins.accept import MAX_NODES
 from dspine_plugins.panel_gemm import panel_linear
 from dspine_plugins.quantization import QUANTIZED_DTYPES
+from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_runtime.checkpoints.target import TargetCheckpoint
 from dspine_runtime.config.decoder import DecoderConfig
 from dspine_runtime.core.limits import DEFAULT_BATCH_SIZE, GPU_BATCH_SIZE, PAGE_SIZE, Limits, full_cache_tokens
@@ -45,19 +46,25 @@ def usable_gpu_bytes(free: int) -> float:
 
 def weight_bytes(checkpoint: TargetCheckpoint, config: DecoderConfig, dtype: torch.dtype, kept_as: torch.dtype) -> int:
     """The layers' matrices are `kept_as` one dtype. The embedding and an untied head stay in the model's `dtype`."""
-    layer_weights = sum(map(math.prod, config.tensor_shapes("").values()))
     table_weights = (1 if checkpoint.config.tied else 2) * config.vocabulary * config.hidden
-    return layer_weights * kept_as.itemsize + table_weights * dtype.itemsize
+    return _layer_weights(config) * kept_as.itemsize + table_weights * dtype.itemsize
+
+
+def _layer_weights(config: DecoderConfig) -> int:
+    return sum(map(math.prod, config.tensor_shapes("").values()))
 
 
 def gpu_batch_size(
-    checkpoint: TargetCheckpoint, dtype: torch.dtype, quantized: bool, shapes: RoundShapes, device: torch.device
+    checkpoints: Checkpoints, dtype: torch.dtype, quantized: bool, shapes: RoundShapes, device: torch.device
 ) -> int:
-    """The default `max_batch_size` on a GPU, which is as many typical requests as fit beside the weights."""
-    config = checkpoint.config.decoder
+    """The default `max_batch_size` on a GPU, which is as many typical requests as fit in the free memory."""
+    config = checkpoints.target.config.decoder
     kept_as = torch.int8 if quantized or config.quantization else dtype
-    total = torch.cuda.get_device_properties(device).total_memory
-    free = GPU_SHARE * (total - weight_bytes(checkpoint, config, dtype, kept_as))
+    weights = weight_bytes(checkpoints.target, config, dtype, kept_as)
+    if checkpoints.draft:
+        weights += _layer_weights(checkpoints.draft.config.decoder) * dtype.itemsize
+    torch.cuda.empty_cache()
+    free = GPU_SHARE * (torch.cuda.mem_get_info(device)[0] - weights)
     state_bytes = config.gdn.state_bytes if config.gdn else 0
 
     def fits(requests: int) -> bool:
