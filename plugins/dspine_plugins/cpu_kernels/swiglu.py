@@ -6,8 +6,18 @@ from typing import Any
 from torch import Tensor
 
 from .bfloat16 import are_floats, computes_in_float32
-from .intrinsics import floats, sigmoid
+from .intrinsics import floats, inline, sigmoid
 from .threads import NUM_TOKENS, Kernel, next_task, take_arguments
+
+
+@inline
+def activate(gate_up: int, destination: int, width: int) -> None:
+    """Apply SwiGLU to one row."""
+    gates = floats(gate_up)
+    ups = floats(gate_up + 4 * width)
+    out = floats(destination)
+    for index in range(width):
+        out[index] = gates[index] * sigmoid(gates[index]) * ups[index]
 
 
 @Kernel
@@ -16,11 +26,7 @@ def _swiglu(arguments: Any) -> None:
     num_tokens = arguments[NUM_TOKENS]
     token = next_task(arguments)
     while token < num_tokens:
-        gates = floats(gate_up + 8 * token * width)
-        ups = floats(gate_up + 8 * token * width + 4 * width)
-        out = floats(output + 4 * token * width)
-        for index in range(width):
-            out[index] = gates[index] * sigmoid(gates[index]) * ups[index]
+        activate(gate_up + 8 * token * width, output + 4 * token * width, width)
         token = next_task(arguments)
 
 

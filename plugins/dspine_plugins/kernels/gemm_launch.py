@@ -78,7 +78,7 @@ def launch_gemm(
     if scales is not None:
         weight = weight.view(torch.int8)
     m = x.shape[:-1].numel()
-    config, num_stages = _configure(x, weight, scales, squares, fp8, TILINGS[tiling], head_dim)
+    config, num_stages = configure(m, x.dtype, weight, scales, squares, fp8, TILINGS[tiling], head_dim)
     if config.cublas:
         torch.mm(x.view(m, -1), weight.T, out=workspace[0].view(m, -1))
     tiles_n = triton.cdiv(config.n, head_dim or config.block_n)
@@ -99,14 +99,14 @@ def _count_splits(n: int, k: int, tiling: Tiling) -> int:
     return max(min(wanted, _MOST_SPLITS, k // _SHORTEST_SPLIT), 1)
 
 
-def _configure(
-    x: Tensor, weight: Tensor, scales: Tensor | None, squares: Tensor | None, fp8: bool, tiling: Tiling, head_dim: int
-) -> tuple[GemmConfig, int]:
-    """Return the kernel's configuration, and the number of stages in its pipeline."""
-    m = x.shape[:-1].numel()
-    n, k = weight.shape
-    scale_groups = 0 if scales is None else scales.shape[1]
-    is_float32 = x.element_size() == 4
+def configure(
+    m: int, dtype: torch.dtype, weight: Tensor, scales: Tensor | None, squares: Tensor | None, fp8: bool,
+    tiling: Tiling, head_dim: int = 0,
+) -> tuple[GemmConfig, int]:  # fmt: skip
+    """Return the kernel's configuration for `m` tokens of `dtype`, and the number of stages in its pipeline."""
+    n, k = weight.shape[-2:]
+    scale_groups = 0 if scales is None else scales.shape[-1]
+    is_float32 = dtype == torch.float32
     has_few_tokens = m <= _FEW_TOKENS
     splits = _count_splits(n, k, tiling)
     split_k = k if splits == 1 else triton.cdiv(k, splits * _LARGEST_BLOCK_K) * _LARGEST_BLOCK_K
@@ -123,7 +123,7 @@ def _configure(
 
     shared_kib = tiling.shared_kib or (96 if has_few_tokens else 192)
     shared_bytes = 1024 * min(shared_kib, _SHARED_KIB.get(architecture(), _LEAST_SHARED_KIB))
-    bytes_per_k = block_n * weight.element_size() + block_m * x.element_size()
+    bytes_per_k = block_n * weight.element_size() + block_m * dtype.itemsize
     # Scales for groups are applied once for each block of K, so then its size must not depend on the tiling.
     takes_largest = scale_groups > 1 or 4 * _LARGEST_BLOCK_K * bytes_per_k <= shared_bytes
     block_k = block_size(k, 32 if is_float32 else _LARGEST_BLOCK_K if takes_largest else 64)

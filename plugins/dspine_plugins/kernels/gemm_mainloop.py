@@ -32,24 +32,23 @@ def multiply(
     wait_for_inputs(PDL)
 
     if squares is not None:
-        inverse_rms = _inverse_rms(squares, offs_m, mask_m, eps, G)
+        norm_factors = inverse_rms(squares, offs_m, mask_m, eps, G)
     if G.cublas:
         pointers = partials + offs_m[:, None] * G.n + offs_n[None, :]
         tile = tl.load(pointers, mask=mask_m[:, None] & mask_n[None, :], other=0.0).to(tl.float32)
     elif G.splits == 1 or G.parallel_splits:
-        tile = tl.trans(_multiply_split(x, weight, scales, offs_m, mask_m, offs_n, mask_n, tl.program_id(2), G))
+        tile = tl.trans(multiply_split(x, weight, scales, offs_m, mask_m, offs_n, mask_n, tl.program_id(2), G))
         if G.parallel_splits:
             tile, mask_m = _add_splits(tile, partials, counters, m, offs_m, mask_m, G)
     else:
         total = tl.full((G.block_n, G.block_m), 0, tl.float32)
         for split in tl.range(G.splits, flatten=True):
-            total += _multiply_split(x, weight, scales, offs_m, mask_m, offs_n, mask_n, split, G)
+            total += multiply_split(x, weight, scales, offs_m, mask_m, offs_n, mask_n, split, G)
         tile = tl.trans(total)
 
-    if G.scale_groups == 1:
-        tile *= tl.load(scales + offs_n, mask=mask_n, other=0.0)[None, :]
+    tile = scale_features(tile, scales, offs_n, mask_n, G)
     if squares is not None:
-        tile *= inverse_rms[:, None]
+        tile *= norm_factors[:, None]
     if bias is not None:
         tile += tl.load(bias + offs_n, mask=mask_n, other=0.0).to(tl.float32)[None, :]
     return tile, offs_m, mask_m
@@ -75,7 +74,7 @@ def split_pairs(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _multiply_split(
+def multiply_split(
     x: tl.tensor, weight: tl.tensor, scales: tl.tensor, offs_m: tl.tensor, mask_m: tl.tensor, offs_n: tl.tensor,
     mask_n: tl.tensor, split: tl.tensor, G: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -98,6 +97,16 @@ def _multiply_split(
 
 
 @triton.jit
+def scale_features(
+    tile: tl.tensor, scales: tl.tensor, offs_n: tl.tensor, mask_n: tl.tensor, G: tl.constexpr
+) -> tl.tensor:
+    """Apply the scales of whole output features. `multiply_split` applies those of groups of inputs."""
+    if G.scale_groups == 1:
+        tile *= tl.load(scales + offs_n, mask=mask_n, other=0.0)[None, :]
+    return tile
+
+
+@triton.jit
 def _add_splits(
     tile: tl.tensor, partials: tl.tensor, counters: tl.tensor, m: tl.tensor, offs_m: tl.tensor, mask_m: tl.tensor,
     G: tl.constexpr,
@@ -114,9 +123,7 @@ def _add_splits(
 
 
 @triton.jit
-def _inverse_rms(
-    squares: tl.tensor, offs_m: tl.tensor, mask_m: tl.tensor, eps: tl.tensor, G: tl.constexpr
-) -> tl.tensor:
+def inverse_rms(squares: tl.tensor, offs_m: tl.tensor, mask_m: tl.tensor, eps: tl.tensor, G: tl.constexpr) -> tl.tensor:
     """Return the factor that finishes each token's deferred norm."""
     GROUPS: tl.constexpr = G.square_groups
     sums = tl.full((G.block_m, 16), 0, tl.float32)

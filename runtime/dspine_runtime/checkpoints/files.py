@@ -34,6 +34,7 @@ SMALL_FILES = (
 _FLOATS = ("BF16", "F16", "F32", "F64")
 # Tensors whose names end like this are read as float32, whatever the model's dtype.
 _FLOAT32_SUFFIXES = ("weight_scale", "weight_scale_inv", "A_log", "dt_bias")
+_PROJECTION_SUFFIXES = ("_proj.weight", "_proj", "put_linear.weight")  # The last two are stacks of experts.
 # A vision tower and multi-token prediction layers are never loaded.
 _SKIPPED_PREFIXES = ("model.visual.", "mtp.")
 
@@ -128,7 +129,7 @@ class ModelFiles:
 
         def read(name: str) -> Tensor:
             tensor = self.tensor(name)
-            is_kept = keeps_16_bits and tensor.element_size() == 2 and name.endswith("_proj.weight")
+            is_kept = keeps_16_bits and tensor.element_size() == 2 and name.endswith(_PROJECTION_SUFFIXES)
             if is_kept or tensor.element_size() == 1:
                 return tensor.to(device)
             return tensor.to(device, torch.float32 if name.endswith(_FLOAT32_SUFFIXES) else dtype)

@@ -1,6 +1,6 @@
 """A language model's checkpoint: its config, its tokenizer and the checks of its tensors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -77,8 +77,9 @@ class TargetCheckpoint:
         return tuple(dict.fromkeys(token for token in tokens if self._is_token(token)))
 
     def check_weights(self) -> None:
-        decoder = self.config.decoder
-        required = self.config.tensor_shapes()
+        config = self._config_as_stored()
+        decoder = config.decoder
+        required = config.tensor_shapes()
         optional = {HEAD: required[EMBEDDING]}
         for layer in range(decoder.layers):  # Old versions of Transformers saved the RoPE frequencies.
             optional[f"model.layers.{layer}.self_attn.rotary_emb.inv_freq"] = (decoder.head_dim // 2,)
@@ -102,6 +103,16 @@ class TargetCheckpoint:
         files = self.files
         is_shared = self.config.tied and (HEAD not in files or files.tensor(HEAD).equal(files.tensor(EMBEDDING)))
         return EMBEDDING if is_shared else HEAD
+
+    def _config_as_stored(self) -> TargetConfig:
+        """Only the tensors' names show whether experts are stacked, since each family is published both ways."""
+        moe = self.config.decoder.moe
+        if not moe or not moe.layers:
+            return self.config
+        other_layout = "mlp.experts.0.gate_proj.weight" if moe.stacked else moe.stacked_gate_up
+        if f"model.layers.{moe.layers[0]}.{other_layout}" not in self.files:
+            return self.config
+        return replace(self.config, decoder=replace(self.config.decoder, moe=replace(moe, stacked=not moe.stacked)))
 
     def _is_token(self, token: int) -> bool:
         return 0 <= token < self.config.decoder.vocabulary

@@ -8,6 +8,7 @@ from dspine_runtime.utils.json_config import Settings
 
 from .fp8 import StoredFp8, read_fp8
 from .gdn import GDNConfig
+from .moe import MoEConfig
 from .rope import Rope, read_rope
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -23,7 +24,7 @@ class DecoderConfig:
 
     vocabulary: int
     hidden: int
-    intermediate: int
+    intermediate: int  # The width of a dense MLP. If there is none, it is that of one token's experts together.
     heads: int
     kv_heads: int
     head_dim: int
@@ -35,6 +36,9 @@ class DecoderConfig:
     gated_attention: bool = False  # The query projection also makes a gate for the attention's output.
     zero_centered_norms: bool = False  # Each RMSNorm scales by `1 + weight`.
     gdn: GDNConfig | None = None  # A hybrid model has Gated DeltaNet layers in place of some attention layers.
+    moe: MoEConfig | None = None  # Some or all of the MLPs are mixtures of experts.
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
     quantization: Quantization | None = None  # The projections run with weights of this type.
     stored: StoredFp8 | None = None  # The checkpoint's projections are already quantised, in this format.
 
@@ -51,6 +55,8 @@ class DecoderConfig:
         input_sizes = [self.hidden, self.intermediate, self.heads * self.head_dim]
         if self.gdn:
             input_sizes.append(self.gdn.sizes.values)
+        if self.moe:
+            input_sizes.append(self.moe.intermediate)
         return all(size % 4 == 0 for size in input_sizes)
 
     @property
@@ -86,11 +92,10 @@ class DecoderConfig:
             "input_layernorm.weight": (self.hidden,),
             "post_attention_layernorm.weight": (self.hidden,),
         }
-        mlp = (
-            self._projection_shapes("mlp", "gate", self.intermediate, self.hidden)
-            | self._projection_shapes("mlp", "up", self.intermediate, self.hidden)
-            | self._projection_shapes("mlp", "down", self.hidden, self.intermediate)
-        )
+        if self.moe and index in self.moe.layers:
+            mlp = self._expert_shapes(self.moe)
+        else:
+            mlp = self._mlp_shapes("mlp", self.intermediate)
         if self.gdn and index in self.gdn.layers:
             return shapes | mlp | self.gdn.tensor_shapes(self.hidden)
 
@@ -106,6 +111,26 @@ class DecoderConfig:
             shapes["self_attn.k_norm.weight"] = (self.head_dim,)
         return shapes
 
+    def _mlp_shapes(self, module: str, width: int) -> dict[str, tuple[int, ...]]:
+        return (
+            self._projection_shapes(module, "gate", width, self.hidden)
+            | self._projection_shapes(module, "up", width, self.hidden)
+            | self._projection_shapes(module, "down", self.hidden, width)
+        )
+
+    def _expert_shapes(self, moe: MoEConfig) -> dict[str, tuple[int, ...]]:
+        shapes: dict[str, tuple[int, ...]] = {f"{moe.router}.weight": (moe.experts, self.hidden)}
+        if moe.stacked:
+            shapes[moe.stacked_gate_up] = moe.experts, 2 * moe.intermediate, self.hidden
+            shapes[moe.stacked_down] = moe.experts, self.hidden, moe.intermediate
+        else:
+            for index in range(moe.experts):
+                shapes |= self._mlp_shapes(f"mlp.experts.{index}", moe.intermediate)
+        if moe.shared_intermediate:
+            shapes |= self._mlp_shapes("mlp.shared_expert", moe.shared_intermediate)
+            shapes["mlp.shared_expert_gate.weight"] = 1, self.hidden
+        return shapes
+
     def _projection_shapes(self, module: str, name: str, outputs: int, inputs: int) -> dict[str, tuple[int, ...]]:
         path = f"{module}.{name}_proj"
         shapes: dict[str, tuple[int, ...]] = {f"{path}.weight": (outputs, inputs)}
@@ -117,7 +142,11 @@ class DecoderConfig:
 
 
 def read_decoder(
-    config: Settings, *, windows: tuple[int, ...] | None = None, partial_rope: bool = False
+    config: Settings,
+    *,
+    windows: tuple[int, ...] | None = None,
+    partial_rope: bool = False,
+    moe: MoEConfig | None = None,
 ) -> DecoderConfig:
     """Read the keys that all families share, from a config that has been through `with_defaults`.
 
@@ -126,7 +155,10 @@ def read_decoder(
     config.forbid("rope_interleaved", "dual_chunk_attention_config")
     config.require("hidden_act", "silu")
     hidden = config.positive("hidden_size")
-    intermediate = config.positive("intermediate_size")
+    if moe and len(moe.layers) == config.positive("num_hidden_layers"):
+        intermediate = moe.active_intermediate
+    else:
+        intermediate = config.positive("intermediate_size")
     heads = config.positive("num_attention_heads")
     kv_heads = config.positive("num_key_value_heads")
     head_dim = config.positive("head_dim", int, hidden // heads)
@@ -139,7 +171,7 @@ def read_decoder(
         biased += ["q", "k", "v", "o"]
     if config.get("mlp_bias", bool, False):
         biased += ["gate", "up", "down"]
-    stored = read_fp8(config, (hidden, intermediate, heads * head_dim))
+    stored = read_fp8(config, (hidden, intermediate, heads * head_dim, *([moe.intermediate] if moe else [])))
     return DecoderConfig(
         vocabulary=config.positive("vocab_size"),
         hidden=hidden,
@@ -151,6 +183,7 @@ def read_decoder(
         rope=read_rope(config, head_dim, partial=partial_rope),
         windows=windows or _read_windows(config),
         biased=tuple(biased),
+        moe=moe,
         quantization="fp8" if stored else None,
         stored=stored,
     )

@@ -79,15 +79,14 @@ class DenseMatrix(WeightMatrix):
 
     def to_panels(self) -> "PanelMatrix":
         """Most checkpoints have 16-bit weights, which float32 only pads with zeros."""
-        ones = self.weight.new_ones(len(self.weight), 1, dtype=torch.float32)
         if self.in_features % 2:  # Panels hold bfloat16 in pairs.
-            return PanelMatrix.from_rows(self.weight.float(), ones)
+            return PanelMatrix.unscaled(self.weight.float())
         if self.weight.element_size() == 2:
-            return PanelMatrix.from_rows(self.weight, ones)
+            return PanelMatrix.unscaled(self.weight)
         for dtype in (torch.bfloat16, torch.float16):
             if all(piece.to(dtype).to(piece.dtype).equal(piece) for piece in self.weight.split(_ROWS_AT_ONCE)):
-                return PanelMatrix.from_rows(self.weight.to(dtype), ones)
-        return PanelMatrix.from_rows(self.weight, ones)
+                return PanelMatrix.unscaled(self.weight.to(dtype))
+        return PanelMatrix.unscaled(self.weight)
 
     def packed(self, dtype: torch.dtype) -> WeightMatrix:
         matrix = super().packed(dtype)
@@ -102,6 +101,10 @@ class PanelMatrix(WeightMatrix):
         """`weight` is [outputs, inputs], and `scales` is [outputs, groups]."""
         assert panel_linear.cpu_kernel is not None
         return cls(to_panels(weight, panel_linear.cpu_kernel.PANEL_WIDTH), scales.T.contiguous())
+
+    @classmethod
+    def unscaled(cls, weight: Tensor) -> Self:
+        return cls.from_rows(weight, weight.new_ones(len(weight), 1, dtype=torch.float32))
 
     @property
     def in_features(self) -> int:

@@ -40,15 +40,18 @@ class WeightLoader(NamedTuple):
 
     def linear(self, *modules: str, reorder: Callable[[Tensor], Tensor] | None = None) -> Linear:
         """Fuse projections of the same input into one layer. `reorder` permutes the fused weight's rows."""
-        parts = [self._matrix(module) for module in modules]
-        tensors = [torch.cat(pieces) for pieces in zip(*(part.tensors for part in parts))]
+        matrix = self.matrix(*modules)
         if reorder:
-            tensors = [reorder(tensor) for tensor in tensors]
+            matrix = type(matrix)(*map(reorder, matrix.tensors))
         bias = None
         if modules[0].removesuffix("_proj") in self.config.biased:
             bias = torch.cat([self.tensor(f"{module}.bias") for module in modules])
-        matrix = type(parts[0])(*tensors)
         return Linear(matrix.packed(self.pack_for) if self.pack_for else matrix, bias)
+
+    def matrix(self, *modules: str) -> WeightMatrix:
+        """Return the weights of projections of the same input, as one matrix that is not yet packed."""
+        parts = [self._matrix(module) for module in modules]
+        return type(parts[0])(*(torch.cat(pieces) for pieces in zip(*(part.tensors for part in parts))))
 
     def _matrix(self, module: str) -> WeightMatrix:
         weight = self.tensor(f"{module}.weight")

@@ -20,6 +20,7 @@ from dspine_runtime.layers.deferred import Normed, add_and_norm, finished
 from dspine_runtime.layers.gated_delta_net import GDNMetadata
 from dspine_runtime.layers.linear import LMHead, frozen
 from dspine_runtime.layers.mlp import GatedMLP
+from dspine_runtime.layers.moe import MixtureOfExperts
 from dspine_runtime.layers.rotary import Rotary
 from dspine_runtime.layers.weight_loader import Reader, WeightLoader
 from dspine_runtime.utils.json_config import Settings
@@ -50,6 +51,9 @@ class CausalLM(nn.Module):
 
     def make_mlp(self, weights: WeightLoader, index: int) -> nn.Module:
         """Build the MLP of layer `index`, from that layer's weights."""
+        moe = self.config.moe
+        if moe and index in moe.layers:
+            return MixtureOfExperts(weights, moe)
         return GatedMLP(weights.under("mlp"))
 
     def __init__(
@@ -60,6 +64,9 @@ class CausalLM(nn.Module):
         self.config = config
         self.embedding = frozen(read(EMBEDDING))
         self.layers = DecoderStack(WeightLoader(config, read, "model.", pack_for), self.make_mixer, self.make_mlp)
+        if config.logit_scale != 1:
+            *_, last_layer = self.layers
+            last_layer.next_norm = frozen(last_layer.next_norm.float() * config.logit_scale)
         # `head` may later be packed or quantised. Drafters look rows up in `head_matrix`, which stays plain.
         self.head_matrix = self.embedding if head_name == EMBEDDING else frozen(read(head_name))
         self.head = LMHead(self.head_matrix)
@@ -81,6 +88,8 @@ class CausalLM(nn.Module):
         """
         rotation = self.rotary(attn_metadata.positions)
         embeddings = F.embedding(tokens, self.embedding)
+        if self.config.embedding_scale != 1:
+            embeddings *= self.config.embedding_scale
         run = partial(self._run_layers, caches, target_layer_ids)
         if self._may_replay(embeddings) and suits_a_graph(attn_metadata):
             graphs = self._cpu_graphs.setdefault(caches[0], {})

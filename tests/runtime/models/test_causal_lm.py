@@ -13,7 +13,17 @@ transformers = pytest.importorskip("transformers")
 SIZES = {"vocab_size": 90, "hidden_size": 48, "intermediate_size": 70, "num_hidden_layers": 3, "initializer_range": 0.2}
 SIZES |= {"num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 256, "eos_token_id": None}
 SCALED = {"rope_theta": 1e4, "original_max_position_embeddings": 32}
+EXPERTS = {"head_dim": 16, "num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
+GRANITE = {"attention_multiplier": 0.2, "embedding_multiplier": 3.0, "residual_multiplier": 0.3, "logits_scaling": 2.5}
 FAMILIES = {
+    "qwen3 moe": ("Qwen3Moe", EXPERTS | {"norm_topk_prob": True}),
+    "qwen3 moe in some layers": ("Qwen3Moe", EXPERTS | {"norm_topk_prob": False, "mlp_only_layers": [1]}),
+    "qwen3 moe in every other layer": ("Qwen3Moe", EXPERTS | {"decoder_sparse_step": 2}),
+    "granite": ("Granite", GRANITE | {"rms_norm_eps": 0.01, "attention_bias": True}),
+    "granite moe": (
+        "GraniteMoe",
+        GRANITE | {"intermediate_size": 36, "num_local_experts": 5, "tie_word_embeddings": True},
+    ),
     "qwen3": ("Qwen3", {"head_dim": 16}),
     "qwen3 tied": ("Qwen3", {"head_dim": 12, "tie_word_embeddings": True, "attention_bias": True}),
     "qwen3 yarn": ("Qwen3", {"head_dim": 16, "rope_parameters": SCALED | {"rope_type": "yarn", "factor": 8.0}}),
