@@ -32,6 +32,7 @@ SMALL_FILES = (
     "LICENSE",
 )
 _FLOATS = ("BF16", "F16", "F32", "F64")
+_INTEGER_TENSORS = {"d2t": ("I64", "I32"), "t2d": ("BOOL",)}  # These describe a drafter's reduced vocabulary.
 # Tensors whose names end like this are read as float32, whatever the model's dtype.
 _FLOAT32_SUFFIXES = ("weight_scale", "weight_scale_inv", "A_log", "dt_bias")
 # A vision tower and multi-token prediction layers are never loaded.
@@ -106,7 +107,7 @@ class ModelFiles:
             if name not in self:
                 continue
             header = self._slice(name)
-            dtypes = ("F8_E4M3",) if name in fp8 else _FLOATS
+            dtypes = ("F8_E4M3",) if name in fp8 else _INTEGER_TENSORS.get(name, _FLOATS)
             if tuple(header.get_shape()) != shape:
                 problems.append(f"tensor {name} has shape {header.get_shape()}, but the config implies {list(shape)}")
             elif shape and header.get_dtype() not in dtypes:
@@ -129,7 +130,7 @@ class ModelFiles:
         def read(name: str) -> Tensor:
             tensor = self.tensor(name)
             is_kept = keeps_16_bits and tensor.element_size() == 2 and name.endswith("_proj.weight")
-            if is_kept or tensor.element_size() == 1:
+            if is_kept or tensor.element_size() == 1 or name in _INTEGER_TENSORS:
                 return tensor.to(device)
             return tensor.to(device, torch.float32 if name.endswith(_FLOAT32_SUFFIXES) else dtype)
 
