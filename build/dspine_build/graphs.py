@@ -96,22 +96,24 @@ def block_graph(config: BlockConfig, read: Reader, limits: dict[str, int]) -> Gr
     width = math.ceil(limits["max_seq_len"] / PAGE_SIZE)
     pages = Axis("pages", width + 1, max_cache_tokens(config, limits) // PAGE_SIZE + 1)
     dtype = module.layers.first_norm.dtype
-    vocabulary = decoder.vocabulary
+    rows = config.head_rows
+    token_ids = [Input("token_ids", torch.int32, (rows, 1))] if config.reduced_vocabulary else []
     if config.coarse_head:
         search_head = [
-            Input("search_head", torch.int32, (vocabulary, decoder.hidden // 4)),
-            Input("search_scales", torch.float32, (vocabulary, 1)),
+            Input("search_head", torch.int32, (rows, decoder.hidden // 4)),
+            Input("search_scales", torch.float32, (rows, 1)),
         ]
     else:
-        search_head = [Input("search_head", dtype, (vocabulary, decoder.hidden))]
+        search_head = [Input("search_head", dtype, (rows, decoder.hidden))]
     inputs = [
         Input("embeddings", dtype, (requests, block, decoder.hidden)),
         Input("rotation", torch.float32, (requests, block, 2, decoder.head_dim)),
         Input("anchors", torch.int32, (requests,)),
         Input("context_lens", torch.int32, (requests,)),
         Input("page_table", torch.int32, (requests, Axis("table_width", width, width))),
-        Input("head", dtype, (vocabulary, decoder.hidden)),
-        *(Input(name, dtype, (vocabulary, size)) for name, size in config.table_widths.items()),
+        Input("head", dtype, (rows, decoder.hidden)),
+        *(Input(name, dtype, shape) for name, shape in config.table_shapes.items()),
+        *token_ids,
         *search_head,
         *(
             Input(f"kv_cache_{layer}", dtype, (pages, PAGE_SIZE, *decoder.kv_slot_shape))

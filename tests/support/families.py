@@ -6,14 +6,27 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from .kit import KIT, TARGET, edited
+from .formats import as_specforge_dspark, as_speculators, reduced_tensors
+from .kit import ANSWERS, KIT, TARGET, edited
 
 DFLASH, DSPARK = KIT / "dflash", KIT / "dspark"
-VARIANTS = ("dflash", "dflash sliding", "deepspec dflash", "dspark", "dspark gated", "dspark rnn", "dflash2")
+VARIANTS = (
+    *("dflash", "dflash sliding", "dflash shifted", "dflash reduced", "jetspec", "deepspec dflash"),
+    *("dspark", "dspark gated", "dspark rnn", "dspark unshifted", "dspark reduced", "dflash2", "dflash2 shifted"),
+)
+FORMATS = {"specforge": as_specforge_dspark, "speculators": as_speculators}
+KEPT_TOKENS = torch.tensor(sorted({*range(1, 272, 3), *(token for answer in ANSWERS for token in answer)}))
+"""A reduced vocabulary, which holds every token of the kit's answers."""
 
 
-def make_variant(name, folder):
-    """The kit's trained drafters, given the settings and the random tensors that the variant adds."""
+def make_variant(name, folder, kept_tokens=KEPT_TOKENS):
+    """The kit's trained drafters, given the settings and the random tensors that the variant adds.
+
+    A name such as "dspark rnn as speculators" also saves the variant in one of `FORMATS`.
+    """
+    name, _, saved_as = name.partition(" as ")
+    if saved_as:
+        return FORMATS[saved_as](make_variant(name, folder.with_name(f"{folder.name}-source"), kept_tokens), folder)
     generator = torch.Generator().manual_seed(0)
 
     def noise(*shape, scale):
@@ -29,6 +42,12 @@ def make_variant(name, folder):
     source, settings, tensors, dropped = DSPARK if "dspark" in name or "deepspec" in name else DFLASH, {}, {}, ()
     if name == "dflash sliding":
         settings = sliding | {"layer_types": ["sliding_attention", "full_attention"]}
+    elif name == "jetspec":
+        settings = {"dflash_config": {"causal_head": True, "target_layer_ids": [0, 2], "mask_token_id": 271}}
+    elif name.endswith("reduced"):
+        settings = {"draft_vocab_size": len(kept_tokens)}
+        # The head is scaled, so that it can be told from the target's.
+        tensors = reduced_tensors(load_file(source / "model.safetensors"), kept_tokens, scale=1.125)
     elif name == "deepspec dflash":
         settings, dropped = {"markov_rank": 0, "enable_confidence_head": False}, ("markov_head", "confidence_head")
         settings["target_layer_ids"] = [-1, 2]
@@ -37,7 +56,7 @@ def make_variant(name, folder):
         tensors = projection("gate_proj", 16, 112) | {"confidence_head.proj.weight": noise(1, 96, scale=0.1)}
     elif name == "dspark rnn":
         settings, tensors = {"markov_head_type": "rnn"}, projection("joint_proj", 48, 128)
-    elif name == "dflash2":
+    elif name.startswith("dflash2"):
         options = {
             "conv_kernel_size": 2,
             "conv_group_size": 16,
@@ -45,7 +64,8 @@ def make_variant(name, folder):
             "selector_top_k": 8,
             "block_size": 8,
         }
-        options |= {"input_embedding_scale": 1.2, "output_multiplier": 0.9, "final_logit_softcapping": 20.0}
+        if name != "dflash2 plain":  # Speculators has no keys for these.
+            options |= {"input_embedding_scale": 1.2, "output_multiplier": 0.9, "final_logit_softcapping": 20.0}
         settings = sliding | {"architectures": ["DFlash2DraftModel"], "layer_types": ["sliding_attention"] * 2}
         settings |= {
             "block_size": None,
@@ -58,6 +78,8 @@ def make_variant(name, folder):
         for side in ("predecessor", "successor"):
             tensors[f"candidate_selector.{side}_codebook"] = noise(272, 12, scale=0.3)
         tensors["candidate_selector.hidden_projection.weight"] = noise(12, 96, scale=0.1)
+    if name.endswith("shifted"):
+        settings["sample_from_anchor"] = not name.endswith("unshifted")
 
     def change(weights):
         for key in [key for key in weights if key.startswith(dropped)]:
@@ -76,6 +98,13 @@ class PlainDrafter:
         self.w = {name: x.double() for name, x in load_file(folder / "model.safetensors").items()}
         target = load_file(TARGET / "model.safetensors")
         self.embedding, self.head = target["model.embed_tokens.weight"].double(), target["lm_head.weight"].double()
+        self.kept = torch.ones(len(self.head), dtype=torch.bool)
+        if "t2d" in self.w:
+            self.kept = self.w["t2d"].bool()
+            for name in {"lm_head.weight", "markov_head.markov_w2.weight"} & self.w.keys():
+                rows = self.w[name]
+                self.w[name] = rows.new_zeros(len(self.kept), rows.shape[1]).index_put((self.kept,), rows)
+            self.head = self.w["lm_head.weight"]
 
     def norm(self, x, name):
         return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * self.w[f"{name}.weight"]
@@ -96,8 +125,10 @@ class PlainDrafter:
         k = turned(self.norm(self.project(both, f"{name}.k_proj").view(-1, 2, 32), f"{name}.k_norm"), positions)
         v = self.project(both, f"{name}.v_proj").view(-1, 2, 32)
         scores = torch.einsum("ihd,jhd->hij", q, k.repeat_interleave(2, 1)) / 32**0.5
+        behind = positions[n:, None] - positions
+        if self.options.get("causal_head"):
+            scores[:, behind < 0] = -torch.inf
         if self.config["layer_types"][layer] == "sliding_attention":
-            behind = positions[n:, None] - positions
             scores[:, behind >= self.config["sliding_window"]] = -torch.inf
             if self.config.get("is_causal", True):
                 scores[:, behind < 0] = -torch.inf
@@ -129,7 +160,7 @@ class PlainDrafter:
             for norm, sublayer in (("input", self.attention), ("post_attention", self.mlp)):
                 u, conv = self.norm(x, f"layers.{layer}.{norm}_layernorm"), f"layers.{layer}.{sublayer.__name__}_conv"
                 x = x + self.convolved(sublayer(self.convolved(u, u, conv, 0), context, layer), u, conv, 1)
-        return self.norm(x, "norm")[0 if "markov_rank" in self.options else 1 :]
+        return self.norm(x, "norm")[0 if self.options.get("sample_from_anchor", "markov_rank" in self.options) else 1 :]
 
     def step(self, h, parent, state):
         """The logits of every token after `parent`, the confidence, and the next state."""
@@ -150,4 +181,4 @@ class PlainDrafter:
             logits = logits + w["markov_head.markov_w2.weight"] @ m
             features = torch.cat((h, e)) if self.options["confidence_head_with_markov"] else h
             confidence = self.project(features, "confidence_head.proj")[0]
-        return logits, confidence, state
+        return logits.where(self.kept, -torch.inf), confidence, state

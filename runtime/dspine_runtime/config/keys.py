@@ -85,6 +85,12 @@ def check_drafter_keys(config: Settings, top_keys: Collection[str], section_keys
     refuse_unknown(section, inner | top.intersection(repeated))
 
 
+def check_speculators_keys(config: Settings, top_keys: Collection[str]) -> None:
+    """Refuse any unknown key at the top level of a speculators config, or in the config of its layers."""
+    refuse_unknown(config, {*_SAVED_BY_TRANSFORMERS, "architectures", "model_type", "tie_word_embeddings", *top_keys})
+    refuse_unknown(config.section("transformer_layer_config"), {*_DECODER, *_SAVED_BY_TRANSFORMERS})
+
+
 def refuse_unknown(section: Settings, known: Collection[str]) -> None:
     for key in section.values:
         if key in section and key not in known and not is_inert(key):

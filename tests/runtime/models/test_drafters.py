@@ -106,7 +106,7 @@ def test_the_embedding_can_be_a_target_layer(tmp_path):
     assert aux_hidden_states[0].equal(engine.executor.target.embedding[:9])
 
 
-@pytest.mark.parametrize("name", ["dflash", "dspark", "dflash2"])
+@pytest.mark.parametrize("name", ["dflash", "dspark", "dflash2", "jetspec", "dspark reduced as speculators"])
 def test_trees_beat_chains_and_change_no_token(tmp_path, name):
     folder, sampled, rounds = (
         make_variant(name, tmp_path / "draft"),
@@ -134,7 +134,7 @@ def test_confidence_moves_the_chances_that_the_planner_sees(tmp_path):
     assert first_chance(-16) < 0.8 * first_chance(16)
 
 
-@pytest.mark.parametrize("name", ["dspark rnn", "dflash2"])
+@pytest.mark.parametrize("name", ["dspark rnn", "dflash2", "dspark reduced"])
 def test_they_compile_whole(tmp_path, name):
     folder = make_variant(name, tmp_path / "draft")
     eager, compiled = kit_engine(draft=folder), kit_engine(draft=folder)
@@ -171,18 +171,18 @@ def test_a_causal_block_is_honoured(tmp_path, key):
     ("name", "path", "value"),
     [
         ("dflash", "architectures", ["Eagle3Speculator"]),
-        ("dflash", "speculators_model_type", "dflash"),
+        ("dflash", "speculators_config", {"algorithm": "dflash"}),
         ("dflash", "dflash_config.projector_type", "domino"),
         ("dflash", "dflash_config.shift_label", True),
         ("dflash", "dflash_config.output_multiplier", 2),
-        ("dflash", "dflash_config.target_layer_ids", [-1, 2]),
+        ("dflash", "dflash_config.target_layer_ids", [-2, 2]),
         ("dflash", "block_size", 33),
         ("dflash2", "dflash_config.conv_group_size", 5),
         ("dflash2", "dflash_config.selector_top_k", 12),
         ("dflash2", "dflash_config.selector_rank", None),
         ("dspark", "markov_head_type", "lstm"),
         ("dspark", "markov_rank", -1),
-        ("dspark", "sample_from_anchor", False),
+        ("dspark", "sample_from_anchor", 0),
         ("dspark", "target_layer_ids", [0, 4]),
     ],
 )

@@ -2,7 +2,8 @@
 
 from dspine_runtime.checkpoints.files import ModelFiles
 from dspine_runtime.checkpoints.target import TargetConfig
-from dspine_runtime.config.drafters.block import BlockConfig
+from dspine_runtime.config.drafters.block import DRAFT_TO_TARGET, TARGET_TO_DRAFT, BlockConfig
+from dspine_runtime.models.drafters.registry import read_token_ids
 from dspine_runtime.utils.errors import CheckpointError
 
 
@@ -39,3 +40,17 @@ class BlockCheckpoint:
         for name in self.config.zero_tensors:
             if files.tensor(name).any():
                 raise CheckpointError(f"{files.folder}: {name} must be zero")
+        if self.config.reduced_vocabulary:
+            self._check_token_ids()
+
+    def _check_token_ids(self) -> None:
+        """A reduced head's token ids are used as indices on the device, where nothing checks them."""
+        files = self.files
+        vocabulary = self.config.decoder.vocabulary
+        token_ids = read_token_ids(files.tensor)
+        is_in_range = token_ids.min() >= 0 and token_ids.max() < vocabulary
+        if not is_in_range or (token_ids.diff() <= 0).any():
+            problem = f"must give ascending token ids from 0 to {vocabulary - 1}, as offsets from each row's index"
+            raise CheckpointError(f"{files.folder}: {DRAFT_TO_TARGET} {problem}")
+        if TARGET_TO_DRAFT in files and not files.tensor(TARGET_TO_DRAFT).nonzero()[:, 0].equal(token_ids):
+            raise CheckpointError(f"{files.folder}: {TARGET_TO_DRAFT} and {DRAFT_TO_TARGET} name different tokens")

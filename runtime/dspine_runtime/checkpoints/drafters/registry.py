@@ -5,6 +5,7 @@ from pathlib import Path
 from dspine_runtime.checkpoints.files import ModelFiles, Source
 from dspine_runtime.checkpoints.target import TargetCheckpoint
 from dspine_runtime.config.drafters.block import BlockConfig
+from dspine_runtime.config.drafters.dspark import SpecForgeDSparkConfig
 from dspine_runtime.models.drafters.registry import read_block_config
 from dspine_runtime.models.registry import ARCHITECTURES
 from dspine_runtime.utils.errors import CheckpointError, check_choice
@@ -12,6 +13,7 @@ from dspine_runtime.utils.errors import CheckpointError, check_choice
 from .block import BlockCheckpoint
 from .lm import LMCheckpoint, LMDraftConfig
 from .specforge import SpecForgeFiles, is_specforge
+from .speculators import open_speculators
 
 DraftCheckpoint = BlockCheckpoint | LMCheckpoint
 DraftConfig = BlockConfig | LMDraftConfig
@@ -28,10 +30,14 @@ def open_drafter(source: Source, target: TargetCheckpoint) -> DraftCheckpoint:
             "run its dspine train command again to resume it, with a shorter --time to finish sooner"
         )
     files = ModelFiles(source, prefix="model.")
-    if any(name in files.config.get("architectures", list) for name in ARCHITECTURES):
+    if "speculators_model_type" in files.config:
+        files = open_speculators(source, files.config)
+    elif any(name in files.config.get("architectures", list) for name in ARCHITECTURES):
         return LMCheckpoint(ModelFiles(source), target)
-    if is_specforge(files):
+    elif is_specforge(files):
         files = SpecForgeFiles(source, prefix="model.")
+    elif SpecForgeDSparkConfig.recognizes(files.config):
+        files = ModelFiles(source, prefix="logit_head.")  # SpecForge's early checkpoints keep both heads under this.
     return BlockCheckpoint(files, read_block_config(files.config), target.config)
 
 

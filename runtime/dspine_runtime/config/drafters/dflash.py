@@ -1,4 +1,4 @@
-"""DFlash and DFlash2 drafters, in z-lab's format."""
+"""DFlash and DFlash2 drafters, in z-lab's format. JetSpec saves its drafters as DFlash with a causal block."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -13,7 +13,7 @@ CANDIDATES = 16  # These formats name no number of candidates, so DSpine's publi
 MAX_BLOCK = 32
 SELECTOR = "candidate_selector."
 _DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
-_DSPARK_KEYS = ("shift_label", "sample_from_anchor", "markov_rank")
+_DSPARK_KEYS = ("shift_label", "markov_rank")
 _SCALES = ("input_embedding_scale", "output_multiplier", "final_logit_softcapping")
 
 
@@ -23,8 +23,8 @@ class DFlashConfig(BlockConfig):
 
     family = "DFlash"
     architecture = "DFlashDraftModel"
-    top_keys = _DSPARK_KEYS
-    section_keys = (*BlockConfig.section_keys, *_DSPARK_KEYS, *_DFLASH2_KEYS, *_SCALES)
+    top_keys = ("sample_from_anchor", *_DSPARK_KEYS)
+    section_keys = (*BlockConfig.section_keys, *top_keys, *_DFLASH2_KEYS, *_SCALES)
 
     @classmethod
     def read(cls, config: Settings) -> Self:
@@ -32,9 +32,9 @@ class DFlashConfig(BlockConfig):
         options.forbid(*_DFLASH2_KEYS, "final_logit_softcapping")
         options.require("input_embedding_scale", 1.0)
         options.require("output_multiplier", 1.0)
-        backbone = read_backbone(config, options, MAX_BLOCK)
+        backbone = read_backbone(config, options, MAX_BLOCK, reducible=True)
         causal = read_causal(config, backbone["decoder"])
-        return cls(**backbone, candidates=CANDIDATES, causal=causal, shifted=False)
+        return cls(**backbone, candidates=CANDIDATES, causal=causal, shifted=read_shifted(config, default=False))
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class DFlash2Config(BlockConfig):
             **backbone,
             candidates=read_candidates(options, "selector_top_k", decoder.vocabulary),
             causal=read_causal(config, decoder),
-            shifted=False,
+            shifted=read_shifted(config, default=False),
             kernel=options.positive("conv_kernel_size"),
             group=group,
             rank=options.positive("selector_rank"),
@@ -117,11 +117,23 @@ def read_causal(config: Settings, decoder: DecoderConfig, *, sliding: bool = Tru
     return (causal,) * decoder.layers
 
 
-def _read_options(config: Settings) -> Settings:
-    """Return `dflash_config`. Its default `target_layer_ids` run evenly from the second layer to the third last."""
+def read_shifted(config: Settings, *, default: bool) -> bool:
+    """Return whether the anchor's position drafts too."""
     options = config.section("dflash_config", {})
+    section = options if "sample_from_anchor" in options else config
+    return section.get("sample_from_anchor", bool, default)
+
+
+def _read_options(config: Settings) -> Settings:
+    options = read_dflash_section(config)
     for section in (config, options):
         section.forbid(*_DSPARK_KEYS)
+    return options
+
+
+def read_dflash_section(config: Settings) -> Settings:
+    """Return `dflash_config`. Its default `target_layer_ids` run evenly from the second layer to the third last."""
+    options = config.section("dflash_config", {})
     if "target_layer_ids" in options:
         return options
     draft_layers = config.positive("num_hidden_layers")

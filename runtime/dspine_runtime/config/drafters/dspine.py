@@ -126,11 +126,11 @@ class DSpineConfig(BlockConfig):
         refuse_unknown(config.section("dspine_config", {}), _SPECFORGE_KEYS)
 
 
-def official_options(layers: int, code: int, rank: int, candidates: int) -> dict[str, Any]:
+def official_options(layers: int, code: int, rank: int, candidates: int, eps: float = 1e-6) -> dict[str, Any]:
     """Return the keys of `dflash_config` that describe a DSpine drafter with an injection after every layer."""
     return {
         "draft_block_causal": True,
-        "selected_prefix_code_bridge": {"code_size": code, "rank": rank, "eps": 1e-6},
+        "selected_prefix_code_bridge": {"code_size": code, "rank": rank, "eps": eps},
         "selected_prefix_feature_layers": [*range(1, layers + 1)],
         "selected_prefix_feature_writes": True,
         "selected_prefix_feature_write_mode": "independent",

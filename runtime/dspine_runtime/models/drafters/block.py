@@ -37,13 +37,29 @@ that the family's head needs.
 class Tables(NamedTuple):
     """The weights that have a row for each token. TensorRT engines take them as inputs, so the GPU holds one copy."""
 
-    head: Tensor  # The target's LM head as a plain matrix, which scores the candidates exactly.
+    head: Tensor  # The LM head as a plain matrix, which scores the candidates exactly.
     family: Sequence[Tensor]  # The family's tables, in the order of its config's `table_widths`.
     search: WeightMatrix  # The LM head again, perhaps quantised, which only finds the candidates.
+    # With a reduced vocabulary, the head is the drafter's own, and this holds each of its rows' token id, [rows, 1].
+    token_ids: Tensor | None = None
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
-        return self.head, *self.family, *self.search.tensors
+        token_ids = () if self.token_ids is None else (self.token_ids,)
+        return self.head, *self.family, *token_ids, *self.search.tensors
+
+    @classmethod
+    def from_inputs(cls, config: BlockConfig, inputs: Sequence[Tensor]) -> "Tables":
+        """Undo `inputs`."""
+        family_end = 1 + len(config.table_widths)
+        token_ids = inputs[family_end] if config.reduced_vocabulary else None
+        search_start = family_end if token_ids is None else family_end + 1
+        search = matrix_from_tensors(inputs[search_start:], config.decoder.quantization)
+        return cls(inputs[0], inputs[1:family_end], search, token_ids)
+
+    def tokens_of(self, rows: Tensor) -> Tensor:
+        """Return the target's token ids for some rows of the head."""
+        return rows if self.token_ids is None else F.embedding(rows, self.token_ids).squeeze(-1)
 
 
 class Block(NamedTuple):
@@ -128,10 +144,8 @@ class BlockGraph(nn.Module):
             # If Dynamo has already compiled a drafter of other sizes, it would make these dynamic, and stall.
             torch._check(embeddings.shape[1] == config.block)
             torch._check(embeddings.shape[2] == config.decoder.hidden)
-        search_start = 1 + len(config.table_widths)
         caches_start = len(resident) - len(self.layers)
-        search = matrix_from_tensors(resident[search_start:caches_start], config.decoder.quantization)
-        tables = Tables(resident[0], resident[1:search_start], search)
+        tables = Tables.from_inputs(config, resident[:caches_start])
         metadata = {
             causal: DraftBlocks(page_table, context_lens, embeddings.shape[1], causal=causal)
             for causal in dict.fromkeys(config.causal)

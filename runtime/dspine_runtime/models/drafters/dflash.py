@@ -18,7 +18,7 @@ from .block import Block, BlockGraph, Tables, score_tokens
 
 
 class DFlashGraph(BlockGraph):
-    """Applies the target's LM head to each position, so a candidate's logit does not depend on its parent."""
+    """Applies the LM head to each position, so a candidate's logit does not depend on its parent."""
 
     def draft(self, block: Block, anchors: Tensor, tables: Tables) -> tuple[Tensor, ...]:
         hidden = self.run_layers(block)[0]
@@ -26,9 +26,9 @@ class DFlashGraph(BlockGraph):
 
     def unconditioned(self, hidden: Tensor, tables: Tables) -> tuple[Tensor, Tensor]:
         """Return the candidates, and transition logits that are the same for every parent."""
-        candidates = top_k(tables.search.multiply(hidden), k=self.config.candidates)
-        logits = score_tokens(hidden[:, :, None], candidates, tables.head)
-        return candidates, logits.expand(-1, -1, self.config.candidates, -1).contiguous()
+        rows = top_k(tables.search.multiply(hidden), k=self.config.candidates)
+        logits = score_tokens(hidden[:, :, None], rows, tables.head)
+        return tables.tokens_of(rows), logits.expand(-1, -1, self.config.candidates, -1).contiguous()
 
 
 class DFlash2Graph(DFlashGraph):

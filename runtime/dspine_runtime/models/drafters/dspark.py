@@ -91,8 +91,9 @@ class DSparkGraph(DFlashGraph):
             step_hidden = hidden[:, step, None]
             messages, states = self.message(codes, step_hidden, state)
             corrected = logits[:, step] + F.linear(_take_candidates(messages, chain), child_table)
-            ids = top_k(torch.maximum(corrected - corrected.amax(-1, keepdim=True), logits[:, step]), k=k)
-            table = score_tokens(step_hidden, ids, tables.head) + score_tokens(messages, ids, child_table)
+            rows = top_k(torch.maximum(corrected - corrected.amax(-1, keepdim=True), logits[:, step]), k=k)
+            table = score_tokens(step_hidden, rows, tables.head) + score_tokens(messages, rows, child_table)
+            ids = tables.tokens_of(rows)
             candidates.append(ids)
             transitions.append(table)
             codes = F.embedding(ids, parent_table)
