@@ -56,6 +56,10 @@ class Hyperparameters:
                 raise ValueError(f"init must be a drafter of one of the methods {', '.join(METHODS)}, not {found}")
             if options.method not in (None, found):
                 raise ValueError(f"method is {options.method}, but init is a drafter of method {found}")
+        if initial and initial.config.reduced_vocabulary:
+            raise ValueError(
+                "init must be a drafter with the target's whole vocabulary, not a smaller draft_vocab_size"
+            )
         is_deepspec_format = initial.config.shifted if initial else options.method == "dspark"
         if options.block == 2 and is_deepspec_format:
             raise ValueError("block must be at least 3 in DeepSpec's format")

@@ -22,6 +22,7 @@ from dspine_trt.train.data.generator import DataGenerator
 from dspine_trt.train.storage import locked
 from dspine_trt.train.trainer import Trainer
 from tests.dspine_trt.train.support import report
+from tests.support.families import make_variant
 from tests.support.hybrid import save_hybrid
 from tests.support.kit import ANSWERS, CASES, DRAFTER, KIT, PROMPTS, ROOT, TARGET, as_specforge, edited, ids, open_kit
 
@@ -161,6 +162,17 @@ def test_init_starts_from_the_drafter_given(train, tmp_path, start):
     assert train("--init", start(tmp_path / "start"), "--learning-rate", 1e-9)[0] == 0
     assert report(tmp_path / "drafter")["curve"][0][0] == 0
     assert served(tmp_path / "drafter") == pytest.approx(served(DRAFTER), rel=0.03)
+
+
+@pytest.mark.parametrize("name", ["dspark as specforge", "dspark unshifted as speculators", "dflash as speculators"])
+def test_init_takes_a_drafter_in_any_format(train, tmp_path, name):
+    start = make_variant(name, tmp_path / "start")
+    assert train("--init", start, "--learning-rate", 1e-9)[0] == 0
+    assert served(tmp_path / "drafter") == pytest.approx(served(start), rel=0.03)
+
+
+def test_init_refuses_a_reduced_vocabulary(train, tmp_path):
+    assert "draft_vocab_size" in train("--init", make_variant("dflash reduced", tmp_path / "start"))[2]
 
 
 def test_init_adapts_a_drafter_to_a_changed_target(train, tmp_path):
