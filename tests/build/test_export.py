@@ -15,7 +15,7 @@ from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_runtime.layers.quantization import DenseMatrix
 from dspine_runtime.spec_decode.block_drafter import Backend
 from tests.support.fakes import drain, submit
-from tests.support.families import make_variant
+from tests.support.families import KEPT_TOKENS, make_variant
 from tests.support.kit import (
     ACCEPTED,
     DRAFTER,
@@ -106,11 +106,27 @@ def test_the_real_builder_makes_plans_that_hold_the_plugins(tmp_path, dtype, pre
             assert all(name.encode() in plan for name, count in plugins.items() if count)
 
 
-@pytest.mark.parametrize("name", ["dflash sliding", "dspark", "dspark gated", "dspark rnn", "dflash2"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "dflash sliding",
+        "dspark",
+        "dspark gated",
+        "dspark rnn",
+        "dflash2",
+        "dflash2 shifted",
+        "jetspec",
+        "dflash reduced as speculators",
+        "dspark reduced as specforge",
+    ],
+)
 def test_each_familys_onnx_graph_matches_its_reference(tmp_path, name):
     def exported(graph):
         export_onnx(graph, tmp_path / f"{graph.name}.onnx")
-        return as_function(onnx.load(tmp_path / f"{graph.name}.onnx"))
+        model = onnx.load(tmp_path / f"{graph.name}.onnx")
+        vocabulary_sizes = {272, len(KEPT_TOKENS)}
+        assert all(vocabulary_sizes.isdisjoint(weight.dims) for weight in model.graph.initializer)
+        return as_function(model)
 
     draft = make_variant(name, tmp_path / "draft")
     engine = kit_engine(draft=draft, **LIMITS)
@@ -122,7 +138,7 @@ def test_each_familys_onnx_graph_matches_its_reference(tmp_path, name):
     assert max(parity.context_error, parity.transition_error) < 1e-4 and parity.shared_candidates == 1
 
 
-@pytest.mark.parametrize("name", ["dflash", "dspark", "dspark rnn", "dflash2"])
+@pytest.mark.parametrize("name", ["dflash", "dspark", "dspark rnn", "dflash2", "dspark reduced as speculators"])
 def test_each_family_builds_to_plans(tmp_path, name):
     real_library()
     manifest = build(TARGET, make_variant(name, tmp_path / "draft"), tmp_path / "bundle", backend="tensorrt").manifest

@@ -55,6 +55,8 @@ CASES = [
     Case("dspark rnn", torch.bfloat16, "int8"),
     Case("dspark", torch.bfloat16, "full", max_batch_size=1),
     Case("dflash2", torch.bfloat16, "int8", large_tables=True),
+    Case("dspark reduced as speculators", torch.float32, "full"),
+    Case("dflash reduced as speculators", torch.bfloat16, "int8"),
 ]
 
 
@@ -104,8 +106,8 @@ def compare(case, checkpoints, config, context, block):
     read_target = checkpoints.target.files.reader(CPU, case.dtype)
     embedding, head = read_target(EMBEDDING), read_target(checkpoints.target.head_name)
     read = checkpoints.draft.files.reader(CPU, case.dtype)
-    search = as_matrix(head, "int8" if config.coarse_head else None)
-    tables = make_tables(config, read, head)._replace(search=search)
+    tables = make_tables(config, read, head)
+    tables = tables._replace(search=as_matrix(tables.head, "int8" if config.coarse_head else None))
     converted = Backend("torch-tensorrt", lambda *inputs: context(*inputs)[0], block)
     with mock.patch("dspine_runtime.backends.pytorch.pack_weights"):  # Packing would round int8 weights again.
         reference = torch_backend(config, read)

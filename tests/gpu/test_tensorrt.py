@@ -123,7 +123,10 @@ def test_a_default_bundle_matches_the_reference_and_accepts_well(tmp_path, backe
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", ["dflash", "dspark", "dspark rnn", "dflash2"])
+@pytest.mark.parametrize(
+    "name",
+    ["dflash", "dspark", "dspark rnn", "dflash2", "jetspec", "dspark as specforge", "dspark reduced as speculators"],
+)
 def test_each_family_drafts_as_on_the_cpu(tmp_path, name, backend):
     require(backend)
     draft = make_variant(name, tmp_path / "draft")
@@ -132,6 +135,15 @@ def test_each_family_drafts_as_on_the_cpu(tmp_path, name, backend):
         on_cpu = llm.generate(PROMPTS)
     with open_kit(tmp_path / "bundle", None, backend=backend, speculation="chain", **ON_GPU) as llm:
         assert accepted(llm.generate(PROMPTS)) == accepted(on_cpu)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_quantized_drafter_searches_its_reduced_vocabulary(tmp_path, backend):
+    require(backend)
+    draft = make_variant("dflash reduced as speculators", tmp_path / "draft")
+    build(TARGET, draft, tmp_path / "bundle", backend=backend, dtype="bfloat16", draft_precision="int8", **SIZES)
+    with open_kit(tmp_path / "bundle", None, backend=backend, **ON_GPU | {"dtype": "bfloat16"}) as llm:
+        assert llm.generate(PROMPTS[0]).speculation.acceptance_length > 2
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
