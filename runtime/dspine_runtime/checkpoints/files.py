@@ -31,6 +31,7 @@ SMALL_FILES = (
     "mask_embedding.pt",  # This is never opened. Its presence marks a kind of drafter that must be refused.
     "LICENSE",
 )
+ADAPTER_CONFIG = "adapter_config.json"
 _FLOATS = ("BF16", "F16", "F32", "F64")
 # Tensors whose names end like this are read as float32, whatever the model's dtype.
 _FLOAT32_SUFFIXES = ("weight_scale", "weight_scale_inv", "A_log", "dt_bias")
@@ -44,8 +45,10 @@ class ModelFiles:
     Weights are downloaded from the hub only when they are first needed, so a bad config fails at once.
     """
 
-    def __init__(self, source: Source, *, prefix: str = "") -> None:
-        """`prefix` is dropped from the tensor names that have it."""
+    config_name = "config.json"
+
+    def __init__(self, source: Source, *, prefix: str = "", revision: str | None = None) -> None:
+        """`prefix` is dropped from the tensor names that have it. `revision` is a branch, tag or commit on the hub."""
         self._prefix = prefix
         self._hub_id = None
         self.folder = Path(source).expanduser()
@@ -53,9 +56,19 @@ class ModelFiles:
             if not isinstance(source, str) or self.folder.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
                 raise CheckpointError(f"{source} is neither a folder nor a hub id such as Qwen/Qwen3-8B")
             self._hub_id = source
-            self.folder = _download(source, list(SMALL_FILES))
+            self.folder = _download(source, [*SMALL_FILES, ADAPTER_CONFIG], revision)
+        elif revision is not None:
+            raise ValueError(f"revision needs a hub id, and {source} is a folder")
         self.name = self._hub_id or str(self.folder.resolve())
-        self.config = Settings.read(self.folder / "config.json")
+
+    @cached_property
+    def config(self) -> Settings:
+        return Settings.read(self.folder / self.config_name)
+
+    @property
+    def folders(self) -> tuple[Path, ...]:
+        """The folders that may hold the tokenizer's files and `generation_config.json`. Each outranks the next."""
+        return (self.folder,)
 
     @cached_property
     def weight_files(self) -> list[Path]:
@@ -66,8 +79,7 @@ class ModelFiles:
             if not re.fullmatch(r"[\w.-]+\.safetensors", name):
                 index.refuse("weight_map", f"names {name!r}, which is not a safetensors file beside it")
         paths = [self.folder / name for name in names]
-        if self._hub_id and not all(path.is_file() for path in paths):
-            _download(self._hub_id, names, revision=self.folder.name)
+        self._fetch(names)
         for path in paths:
             if not path.is_file():
                 raise CheckpointError(f"{path} is missing; only safetensors weights can be loaded")
@@ -84,9 +96,9 @@ class ModelFiles:
             except (SafetensorError, OSError) as error:
                 raise CheckpointError(f"{path} is damaged or incomplete: {error}") from error
             for key in file.keys():  # noqa: SIM118
-                if key.startswith(_SKIPPED_PREFIXES):
-                    continue
                 name = key.replace("model.language_model.", "model.").removeprefix(self._prefix)
+                if key.startswith(_SKIPPED_PREFIXES) or name.startswith(_SKIPPED_PREFIXES):
+                    continue
                 if name in stored:
                     raise CheckpointError(f"{path}: tensor {key} is stored twice")
                 stored[name] = file, key, path
@@ -152,13 +164,18 @@ class ModelFiles:
         small_files = [self.folder / name for name in SMALL_FILES]
         return [path for path in small_files if path.is_file()] + self.weight_files
 
+    def _fetch(self, names: list[str]) -> None:
+        """Download more files of a model on the hub, from the commit that its config came from."""
+        if self._hub_id and not all((self.folder / name).is_file() for name in names):
+            _download(self._hub_id, names, self.folder.name)
+
     def _slice(self, name: str) -> Any:
         file, key, _ = self._stored[name]
         return file.get_slice(key)
 
 
-def _download(hub_id: str, names: list[str], revision: str | None = None) -> Path:
-    """Download some of a model's files. Only the weights come with a `revision`, and only they show progress."""
+def _download(hub_id: str, names: list[str], revision: str | None) -> Path:
+    """Download those of the named files that a model has. Only weights show their progress."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import tqdm
 
@@ -167,8 +184,10 @@ def _download(hub_id: str, names: list[str], revision: str | None = None) -> Pat
             super().__init__(*arguments, **options | {"disable": True})
 
     try:
-        bar = None if revision else Silent
+        bar = None if names[0].endswith(".safetensors") else Silent
         return Path(snapshot_download(hub_id, allow_patterns=names, revision=revision, tqdm_class=bar))
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
-        raise CheckpointError(f"{hub_id} is not a folder, and could not be fetched from the hub: {reason}") from error
+        wanted = f"its revision {revision} " if revision else ""
+        message = f"{hub_id} is not a folder, and {wanted}could not be fetched from the hub: {reason}"
+        raise CheckpointError(message) from error

@@ -48,8 +48,9 @@ class ChatTemplate:
         except jinja2.TemplateError as error:
             raise CheckpointError(f"the chat template is not valid Jinja: {error}") from error
         tree = environment.parse(source)
-        names = {name.name for name in tree.find_all(jinja2.nodes.Name)}
-        self._arguments = (names | {"add_generation_prompt"}) - {"messages"}
+        self.names = {name.name for name in tree.find_all(jinja2.nodes.Name)}
+        """The variables that the template mentions."""
+        self._arguments = (self.names | {"add_generation_prompt"}) - {"messages"}
         self._literals = _literals(tree)
         role_comparisons = filter(_mentions_role, tree.find_all(jinja2.nodes.Compare))
         self.roles = {text for comparison in role_comparisons for text in _literals(comparison)}

@@ -20,6 +20,7 @@ from .detokenizer import OutputFormat
 from .messages import Arguments, Message, normalise
 from .reply import Reasoning
 from .segments import CALL_CLOSE, CALL_OPEN, MARKERS, THINK_CLOSE, THINK_OPEN
+from .template_files import find_template, read_template
 from .tool_calls import Schemas, read_schemas
 
 
@@ -38,10 +39,13 @@ class Tokenizer:
     divides a reply and is part of its text.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, *folders: Path, template: Path | None = None) -> None:
+        """Each file comes from the first of `folders` that has it. `template` outranks any template of theirs."""
+        self._folders = folders
+        self._given_template = template
+        self.folder = find_file(folders, "tokenizer.json").parent
         self._tokenizer = self._open()
-        self._settings = Settings.read(folder / "tokenizer_config.json", optional=True)
+        self._settings = Settings.read(find_file(folders, "tokenizer_config.json"), optional=True)
         added = self._tokenizer.get_added_tokens_decoder()
         self._controls = {token.content: index for index, token in added.items() if token.special}
         self._hidden = {index for text, index in self._controls.items() if text not in MARKERS}
@@ -51,13 +55,15 @@ class Tokenizer:
         self._special = {token: text for text, token in (self._controls | self._marker_tokens).items()}
         longest_first = sorted(self._controls, key=len, reverse=True)
         self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        if template and "messages" not in self._template.names:  # This also refuses a broken file before its first use.
+            raise CheckpointError(f"{template} is not a chat template, since it never reads messages")
 
     def __len__(self) -> int:
         return self._size
 
     @property
     def has_template(self) -> bool:
-        return (self.folder / "chat_template.jinja").exists() or "chat_template" in self._settings
+        return self._template_file is not None
 
     @cached_property
     def identity(self) -> str:
@@ -219,8 +225,8 @@ class Tokenizer:
     @cached_property
     def _named_tokens(self) -> list[dict[str, str]]:
         """The tokens such as `bos_token` that each of two files names. The second file outranks the first."""
-        files = Settings.read(self.folder / "special_tokens_map.json", optional=True), self._settings
-        return [_read_named_tokens(settings) for settings in files]
+        token_map = Settings.read(find_file(self._folders, "special_tokens_map.json"), optional=True)
+        return [_read_named_tokens(settings) for settings in (token_map, self._settings)]
 
     @cached_property
     def _plain_text_tokenizer(self) -> tokenizers.Tokenizer:
@@ -230,20 +236,24 @@ class Tokenizer:
         return tokenizer
 
     @cached_property
+    def _template_file(self) -> Path | None:
+        return self._given_template or find_template(self._folders)
+
+    @cached_property
     def _template(self) -> ChatTemplate:
-        path = self.folder / "chat_template.jinja"
-        source = self._settings.values.get("chat_template")
-        if path.exists():
-            try:
-                source = path.read_text(encoding="utf-8-sig")
-            except UnicodeDecodeError as error:
-                raise CheckpointError(f"{path} is not UTF-8 text: {error}") from error
-        elif isinstance(source, list):
-            source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
-        if not isinstance(source, str):
-            raise CheckpointError(f"{self.folder} has no chat template; give it a raw prompt instead")
+        if self._template_file is None:
+            raise CheckpointError(f"{self.folder} has no chat template; give it a raw prompt, or set chat_template")
+        source = read_template(self._template_file)
         older, newer = self._named_tokens
-        return ChatTemplate(source, older | newer)
+        try:
+            return ChatTemplate(source, older | newer)
+        except CheckpointError as error:
+            raise CheckpointError(f"{self._template_file}: {error}") from error
+
+
+def find_file(folders: Sequence[Path], name: str) -> Path:
+    """Return the file in the first folder that has it, or else the path that it would have in the last."""
+    return next((folder / name for folder in folders if (folder / name).exists()), folders[-1] / name)
 
 
 def _read_named_tokens(settings: Settings) -> dict[str, str]:
