@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import torch
 
@@ -10,7 +11,7 @@ from dspine_runtime.config.defaults import with_defaults
 from dspine_runtime.config.keys import check_target_keys
 from dspine_runtime.models.causal_lm import CausalLM
 from dspine_runtime.models.registry import ARCHITECTURES, model_class
-from dspine_runtime.text.tokenizer import Tokenizer
+from dspine_runtime.text.tokenizer import Tokenizer, find_file
 from dspine_runtime.utils.json_config import Settings
 
 from .files import ModelFiles
@@ -53,10 +54,11 @@ class TargetConfig:
 class TargetCheckpoint:
     """A language model on disk. It owns the files, the configs and the tokenizer, and loads no weights itself."""
 
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, chat_template: Path | None = None) -> None:
         self.files = files
+        self.chat_template = chat_template  # This file takes the place of the model's own template.
         self.config = TargetConfig.read(files.config)
-        self.generation = Settings.read(files.folder / "generation_config.json", optional=True)
+        self.generation = Settings.read(find_file(files.folders, "generation_config.json"), optional=True)
         sources = self.generation, files.config, _text_settings(files.config)
         self._declared_end_tokens = [token for source in sources for token in source.integers("eos_token_id", [])]
         # Only the source with the highest priority must be valid. Bad ids in the others are dropped.
@@ -66,13 +68,13 @@ class TargetCheckpoint:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.files.folder)
+        return Tokenizer(*self.files.folders, template=self.chat_template)
 
     @cached_property
     def end_tokens(self) -> tuple[int, ...]:
         """The end tokens of every file that declares any, since a fine-tune often updates only one of the files."""
         tokens = list(self._declared_end_tokens)
-        if (self.files.folder / "tokenizer.json").exists():
+        if find_file(self.files.folders, "tokenizer.json").exists():
             tokens += self.tokenizer.end_tokens
         return tuple(dict.fromkeys(token for token in tokens if self._is_token(token)))
 
