@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from dspine_runtime.checkpoints.files import ModelFiles, Source
+from dspine_runtime.checkpoints.resized import fit_vocabulary
 from dspine_runtime.checkpoints.target import TargetCheckpoint
 from dspine_runtime.config.drafters.block import BlockConfig
 from dspine_runtime.models.drafters.registry import read_block_config
@@ -32,6 +33,7 @@ def open_drafter(source: Source, target: TargetCheckpoint) -> DraftCheckpoint:
         return LMCheckpoint(ModelFiles(source), target)
     if is_specforge(files):
         files = SpecForgeFiles(source, prefix="model.")
+    files = fit_vocabulary(files, target.config.decoder.vocabulary)
     return BlockCheckpoint(files, read_block_config(files.config), target.config)
 
 
