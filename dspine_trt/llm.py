@@ -8,7 +8,6 @@ from typing import Any, Concatenate, ParamSpec, Self, overload
 
 import numpy as np
 
-from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_runtime.checkpoints.target import TargetCheckpoint
 from dspine_runtime.core.request import FinishReason, Request
 from dspine_runtime.engine.core import EngineCore
@@ -22,7 +21,7 @@ from dspine_runtime.text.messages import Message
 from dspine_runtime.text.tokenizer import Tokenizer
 from dspine_runtime.utils.errors import GenerationError
 
-from .defaults import with_defaults
+from .defaults import open_checkpoints
 from .generation import Generation
 from .input_processor import InputProcessor, as_list
 from .outputs import RequestOutput
@@ -58,7 +57,7 @@ class LLM:
     @_with_signature_of(EngineArgs)
     def __init__(self, *positional: Any, **options: Any) -> None:
         args = EngineArgs(*positional, **options)
-        checkpoints = Checkpoints.open(*with_defaults(args.model, args.draft, args.remote_draft))
+        checkpoints = open_checkpoints(args)
         tokenizer = checkpoints.target.tokenizer
         resolved = resolve_config(checkpoints, **args.values("target", "drafting", "limits"))
         engine, setup = load_engine(checkpoints, resolved)

@@ -11,7 +11,19 @@ from pathlib import Path
 import torch
 
 from dspine_plugins.accept import MAX_NODES
-from dspine_runtime.checkpoints.bundle import DRAFT, GRAPHS, TARGET, Bundle, File, Manifest, Model, plan_name
+from dspine_runtime.checkpoints.bundle import (
+    ADAPTER,
+    DRAFT,
+    GRAPHS,
+    MODEL_FOLDERS,
+    TARGET,
+    TEMPLATE,
+    Bundle,
+    File,
+    Manifest,
+    Model,
+    plan_name,
+)
 from dspine_runtime.checkpoints.drafters.registry import choose_precision
 from dspine_runtime.checkpoints.files import ModelFiles, Source
 from dspine_runtime.checkpoints.pair import Checkpoints
@@ -20,7 +32,6 @@ from dspine_runtime.core.limits import check_limits, default_limits
 from dspine_runtime.core.round_shapes import RoundShapes
 from dspine_runtime.loader.resolve import check_quantization
 from dspine_runtime.startup.kv_sizing import gpu_batch_size
-from dspine_runtime.text.tokenizer import Tokenizer
 from dspine_runtime.utils.device import architecture, choose_device, choose_dtype, make_current
 from dspine_runtime.utils.versions import installed_versions
 
@@ -45,6 +56,9 @@ def build(
     draft: Source | None,
     output: Path,
     *,
+    revision: str | None = None,
+    adapter: Source | None = None,
+    chat_template: Source | None = None,
     backend: str = "auto",
     dtype: str = "auto",
     draft_precision: str = "auto",
@@ -60,7 +74,7 @@ def build(
     device = choose_device("auto")
     with step("Checking the models"):
         check_replaceable(output)
-        models = Checkpoints.open(target, draft)
+        models = Checkpoints.open(target, draft, revision=revision, adapter=adapter, chat_template=chat_template)
         if models.draft is None:
             raise ValueError(f"draft is needed for the target {target}")
         positions = models.target.config.max_positions
@@ -85,10 +99,10 @@ def build(
                 raise ValueError(f"{option} is for block drafters; a language model drafts on the torch backend")
             backend = "torch"
         toolchain = choose_toolchain(backend, arch, device)
-        Tokenizer(models.target.files.folder)  # This refuses a missing or broken tokenizer before the long build.
+        _ = models.target.tokenizer  # This refuses a broken tokenizer or chat_template before the long build.
         models.check_weights()
         if source:
-            source.check_files(TARGET, DRAFT, checksums=True)
+            source.check_files(*MODEL_FOLDERS, checksums=True)
 
     engines = None
     if toolchain and isinstance(config, BlockConfig):
@@ -104,7 +118,8 @@ def build(
             limits=sizes,
             engines=engines.describe() if engines else None,
             libraries=installed_versions(),
-            files=_write_files(folder, {TARGET: models.target.files, DRAFT: models.draft.files}, engines, step),
+            files=_write_files(folder, _files_to_copy(models), engines, step),
+            sources=_sources(models, revision, has_new_template=chat_template is not None),
         )
         manifest.write(folder)
         if not (engines and engines.runs_on(device)):
@@ -113,11 +128,29 @@ def build(
             return Built(manifest, engines.compare(Bundle(folder), models.target, device))
 
 
-def _write_files(
-    folder: Path, models: dict[str, ModelFiles], engines: EngineBuild | None, step: Step
-) -> dict[str, File]:
+def _files_to_copy(models: Checkpoints) -> dict[str, Path]:
+    """Map each name in the bundle to its source. An adapter stays apart, and is merged whenever the bundle loads."""
+    parts = {TARGET: models.target.files, DRAFT: models.draft and models.draft.files, ADAPTER: models.adapter}
+    copies = {f"{part}/{path.name}": path for part, files in parts.items() if files for path in files.paths()}
+    if template := models.target.chat_template:
+        copies[f"{TEMPLATE}/{template.name}"] = template
+    return copies
+
+
+def _sources(models: Checkpoints, revision: str | None, *, has_new_template: bool) -> dict[str, str]:
+    """The options that find the same target again, which the message about a damaged bundle gives."""
+    sources = dict(models.bundle.manifest.sources) if models.bundle else {}
+    if revision:
+        sources["revision"] = revision
+    if models.adapter and not models.bundle:
+        sources["adapter"] = models.adapter.name
+    if has_new_template:
+        sources["chat_template"] = str(models.target.chat_template)
+    return sources
+
+
+def _write_files(folder: Path, sources: dict[str, Path], engines: EngineBuild | None, step: Step) -> dict[str, File]:
     """Write the bundle's files, and return their checksums. A thread copies the models while the engines build."""
-    sources = {f"{part}/{path.name}": path for part, files in models.items() for path in files.paths()}
     files = {}
     copier = ThreadPoolExecutor(1)
     try:

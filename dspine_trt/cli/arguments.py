@@ -29,6 +29,7 @@ def _flag_type(annotation: Any) -> type:
 
 
 MODEL = _engine_options(*EngineArgs.names("checkpoints"))
+TARGET_FILES = _engine_options("revision", "adapter", "chat_template")
 ENGINE = _engine_options(*EngineArgs.names("target", "drafting", "limits"))
 _NOT_FOR_BENCH = (  # The benchmark chooses these itself, and has no remote drafter.
     "speculation",

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from dspine_runtime.checkpoints.pair import Checkpoints
+from dspine_runtime.loader.engine_args import EngineArgs
 from dspine_runtime.sampling_params import PrefixVerification, SamplingParams
 from dspine_runtime.text.tokenizer import Tokenizer
 from dspine_runtime.utils.device import choose_device
@@ -17,11 +18,11 @@ from dspine_runtime.utils.errors import GenerationError, check_choice, check_int
 from dspine_trt.bench import prefix_verification, presentation, synthetic, workload
 from dspine_trt.bench.benchmark import Benchmark
 from dspine_trt.bench.peers import PEERS
-from dspine_trt.defaults import with_defaults
+from dspine_trt.defaults import open_checkpoints
 from dspine_trt.llm import LLM
 from dspine_trt.tools.prompts import choose_prompts
 
-from .arguments import BENCH_ENGINE, SAMPLER, given
+from .arguments import BENCH_ENGINE, MODEL, SAMPLER, given
 
 MODES: tuple[str, ...] = ("off", "chain", "tree", "auto")
 
@@ -59,7 +60,7 @@ def _bench_prefix_verification(arguments: Namespace, benchmark: Benchmark, outpu
         PrefixVerification(full=threshold)
     texts = []
     points = []
-    with LLM(arguments.model, arguments.draft, max_batch_size=max(arguments.concurrency), **benchmark.options) as llm:
+    with LLM(**given(arguments, MODEL), max_batch_size=max(arguments.concurrency), **benchmark.options) as llm:
         for concurrency, prompts in benchmark.points:
             trades = prefix_verification.measure(
                 llm, prompts, benchmark.params, arguments.prefix_thresholds, concurrency
@@ -79,8 +80,8 @@ def _plan(arguments: Namespace) -> Benchmark:
     params = SamplingParams(**given(arguments, SAMPLER), max_tokens=limit)
     tokenizer: Tokenizer
     if arguments.shapes:
-        if unused := [name for name in ("model", "draft", "prompts", "thinking") if getattr(arguments, name)]:
-            raise ValueError(f"--shapes uses random weights and tokens, so it takes no --{unused[0]}")
+        if unused := [name for name in (*MODEL, "prompts", "thinking") if getattr(arguments, name)]:
+            raise ValueError(f"--shapes uses random weights and tokens, so it takes no --{unused[0].replace('_', '-')}")
         checkpoints = synthetic.random_pair(arguments.shapes)
         tokenizer = synthetic.NoText()
         offered = MODES[:3]
@@ -89,7 +90,7 @@ def _plan(arguments: Namespace) -> Benchmark:
         sets = [workload.random_prompts(count, context, vocabulary) for context in arguments.context or [1024]]
     else:
         conversations = choose_prompts(arguments.prompts, arguments.limit)
-        checkpoints = Checkpoints.open(*with_defaults(arguments.model, arguments.draft))
+        checkpoints = open_checkpoints(EngineArgs(**given(arguments, MODEL)))
         tokenizer = checkpoints.target.tokenizer
         positions = checkpoints.target.config.max_positions
         offered = MODES if checkpoints.draft else ("off", "auto")
@@ -110,6 +111,10 @@ def _plan(arguments: Namespace) -> Benchmark:
 def _peers(arguments: Namespace, checkpoints: Checkpoints) -> list[str]:
     """Return the ways of running Transformers that the benchmark compares with."""
     if arguments.peers == ["none"] or arguments.prefix_thresholds:
+        return []
+    if checkpoints.adapter:
+        if arguments.peers:
+            raise ValueError("--peers cannot be used with an adapter, since Transformers would run only its base")
         return []
     if arguments.peers:
         if not importlib.util.find_spec("transformers"):

@@ -17,9 +17,9 @@ from dspine_runtime.checkpoints.bundle import Bundle
 from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_runtime.loader.engine_args import Source
 from dspine_runtime.utils.errors import BuildError
-from dspine_trt.defaults import with_defaults
+from dspine_trt.defaults import choose_model, with_defaults
 
-from .arguments import BUILD, given
+from .arguments import BUILD, TARGET_FILES, given
 from .display import print_rows
 
 
@@ -41,7 +41,7 @@ def run(arguments: Namespace) -> None:
 
 
 def _build(arguments: Namespace) -> Path:
-    options = given(arguments, BUILD)
+    options = given(arguments, TARGET_FILES, BUILD)
     started = time.perf_counter()
     target: Source
     if arguments.rebuild:
@@ -53,8 +53,11 @@ def _build(arguments: Namespace) -> Path:
         previous = Bundle(Path(target).expanduser()).manifest
         options = previous.options() | options
     else:
-        target, draft = with_defaults(arguments.target, arguments.draft)
-        output = Path(arguments.output or f"{Path(target).resolve().name.lower()}.dspine").expanduser()
+        model = choose_model(arguments.target, arguments.adapter)
+        target, draft = with_defaults(model, arguments.draft, revision=arguments.revision)
+        output = Path(
+            arguments.output or f"{Path(arguments.adapter or target).resolve().name.lower()}.dspine"
+        ).expanduser()
 
     try:
         built = build(target, draft, output, step=_step, **options)
@@ -68,7 +71,8 @@ def _build(arguments: Namespace) -> Path:
     engines = manifest.engines
     size = filesize.decimal(sum(file.size for file in manifest.files.values()))
     print(f"Built {output} ({size}) in {time.perf_counter() - started:.0f} s")
-    rows = {"target": manifest.target.name, "drafter": manifest.draft.name, "backend": manifest.backend}
+    rows = {"target": manifest.target.name, **manifest.sources}
+    rows |= {"drafter": manifest.draft.name, "backend": manifest.backend}
     if engines:
         rows["engines"] = (
             f"{engines.library} {engines.version}, {engines.dtype}, {engines.architecture or 'any RTX GPU'}"

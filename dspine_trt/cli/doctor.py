@@ -10,6 +10,7 @@ from rich import filesize
 from dspine_build.toolchain import obstacle
 from dspine_runtime.backends.selector import check_engines, reason_for_torch
 from dspine_runtime.checkpoints.pair import Checkpoints
+from dspine_runtime.loader.engine_args import EngineArgs
 from dspine_runtime.loader.load import load_engine
 from dspine_runtime.loader.resolve import resolve_config
 from dspine_runtime.startup.kv_sizing import host_memory
@@ -19,9 +20,10 @@ from dspine_runtime.utils.errors import BundleError
 from dspine_runtime.utils.measurements import ignoring_earlier_results
 from dspine_runtime.utils.versions import LIBRARIES, driver_version, installed_versions
 from dspine_trt.bench.synthetic import random_pair
-from dspine_trt.defaults import with_defaults
+from dspine_trt.defaults import open_checkpoints
 from dspine_trt.tools.published_shapes import SMALL_PAIRS
 
+from .arguments import MODEL, given
 from .display import print_rows
 
 
@@ -36,9 +38,9 @@ def run(arguments: Namespace) -> None:
     device = choose_device("auto")
     print("dspine-build can use")
     print_rows({name: _yes_or_no(obstacle(name, device)) for name in ("tensorrt", "torch-tensorrt")} | {"torch": "yes"})
-    # Checkpoints are opened only if --model or --draft is given, so that a plain `dspine doctor` downloads nothing.
-    named = arguments.model or arguments.draft
-    models = Checkpoints.open(*with_defaults(arguments.model, arguments.draft)) if named else None
+    # Checkpoints are opened only if an option names one, so that a plain `dspine doctor` downloads nothing.
+    named = given(arguments, MODEL)
+    models = open_checkpoints(EngineArgs(**named)) if named else None
     print("Will run")
     print_rows(_plan(models, device))
     if device.type == "cuda" and models:

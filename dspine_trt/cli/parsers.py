@@ -17,6 +17,7 @@ from .arguments import (
     SAMPLER,
     SAMPLING,
     SERVICE,
+    TARGET_FILES,
     TRAIN_BUDGET,
     TRAIN_DATA,
     TRAIN_DRAFTER,
@@ -141,8 +142,9 @@ def _add_serve(commands: Commands) -> None:
 
 def _add_train(commands: Commands) -> None:
     train = _command(commands, "train", "make a drafter for a model; run it again to resume")
-    train.add_argument("--target", default=TARGET, help=f"the model's folder or hub id (default: {TARGET})")
+    train.add_argument("--target", help=f"the model's folder or hub id (default: {TARGET})")
     train.add_argument("--output", metavar="DIR", required=True, help="the drafter's folder")
+    _add(train, "target", TARGET_FILES)
     data = _add(train, "data (none is needed)", TRAIN_DATA)
     for flag, summary in (
         ("--prompts", "prompts for the target to answer: one on each line, or JSON"),
@@ -161,6 +163,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--rebuild", metavar="BUNDLE", help="build a bundle's engines again, from its own models")
     parser.add_argument("--triton-repository", metavar="DIR", help="also write a Triton model repository")
     parser.add_argument("--bundle", help="write the repository for this bundle, and build nothing")
+    _add(parser, "target", TARGET_FILES)
     _add(parser, "engines", BUILD)
     return parser
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from dspine_build.triton_repository import NAME, write_model
-from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_runtime.engine.remote.client import is_loopback
+from dspine_runtime.loader.engine_args import PATH_OPTIONS, EngineArgs
 from dspine_runtime.loader.resolve import resolve_config
 from dspine_runtime.utils.errors import check_integer
-from dspine_trt.defaults import TARGET, public_name, with_defaults
+from dspine_trt.defaults import choose_model, open_checkpoints, public_name
 from dspine_trt.llm import LLM
 from dspine_trt.serve.options import DraftServerOptions, HttpOptions, ServiceOptions
 from dspine_trt.serve.triton.launcher import launch
@@ -34,7 +34,7 @@ def run(arguments: Namespace) -> None:
         return _triton(arguments, engine)
     from dspine_trt.serve.openai.server import serve
 
-    source = TARGET if arguments.model is None else arguments.model
+    source = choose_model(arguments.model, arguments.adapter)
     model = arguments.served_model_name or public_name(str(source))
     read_seconds = HttpOptions.read_seconds if arguments.read_seconds is None else arguments.read_seconds
     http = HttpOptions(model, api_keys, read_seconds, arguments.drain_seconds)
@@ -83,12 +83,13 @@ def _triton(arguments: Namespace, engine: dict[str, Any]) -> None:
 
     The options are checked here first, so that a mistake gives one line and not Triton's log.
     """
+    checkpoints = open_checkpoints(EngineArgs(**engine))
+    _ = checkpoints.target.tokenizer
     models = {name: engine.pop(name) for name in MODEL if name in engine}
-    checkpoints = Checkpoints.open(*with_defaults(models.get("model"), models.get("draft"), engine.get("remote_draft")))
     batch = resolve_config(checkpoints, **engine).sizes["max_batch_size"]
     for name, source in models.items():
         path = Path(source).expanduser()
-        if path.exists():  # Triton runs in another folder, so it needs absolute paths.
+        if name in PATH_OPTIONS and path.exists():  # Triton runs in another folder, so it needs absolute paths.
             models[name] = path.resolve()
     ports = {"http": arguments.port, "grpc": arguments.grpc_port, "metrics": arguments.metrics_port}
     for offset, (name, port) in enumerate(ports.items()):

@@ -5,12 +5,13 @@ import sys
 import textwrap
 from argparse import Namespace
 
+from dspine_trt.defaults import choose_model
 from dspine_trt.train.options import TrainOptions
 from dspine_trt.train.pipeline import train
 from dspine_trt.train.ranks import join_ranks
 from dspine_trt.train.stopping import Stopped
 
-from .arguments import TRAIN_BUDGET, TRAIN_DATA, TRAIN_DRAFTER, given
+from .arguments import TARGET_FILES, TRAIN_BUDGET, TRAIN_DATA, TRAIN_DRAFTER, given
 from .display import print_rows
 
 _STOPPED = "Training stopped before its end. To resume it, run the same command again; --time may change."
@@ -20,11 +21,11 @@ _TOO_WEAK = "This drafter has learned too little to speed up its target. Train o
 
 def run(arguments: Namespace) -> None:
     options = TrainOptions(
-        arguments.target,
+        str(choose_model(arguments.target, arguments.adapter)),
         arguments.output,
         arguments.prompts,
         arguments.conversations,
-        **given(arguments, TRAIN_DATA, TRAIN_BUDGET, TRAIN_DRAFTER),
+        **given(arguments, TARGET_FILES, TRAIN_DATA, TRAIN_BUDGET, TRAIN_DRAFTER),
     )
     with join_ranks(options.device) as ranks:
         try:
@@ -37,8 +38,10 @@ def run(arguments: Namespace) -> None:
             raise
     if ranks.is_main:
         print(f"Trained {options.output}")
-        command = shlex.join(["dspine", "chat", "--model", options.target, "--draft", options.output])
-        print_rows(report.rows() | {"try it": command})
+        command = ["dspine", "chat", "--model", options.target, "--draft", options.output]
+        for name, value in given(arguments, TARGET_FILES).items():
+            command += ["--" + name.replace("_", "-"), value]
+        print_rows(report.rows() | {"try it": shlex.join(command)})
         print(f"\n{textwrap.indent(report.chart(), '  ')}")
         if report.curve[-1].acceptance < _LEAST_USEFUL_ACCEPTANCE:
             print(f"\n{_TOO_WEAK}")

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from pathlib import Path
 
-from dspine_runtime.checkpoints.bundle import DRAFT, ENGINES, TARGET, Bundle, is_bundle
+from dspine_runtime.checkpoints.bundle import ENGINES, MODEL_FOLDERS, Bundle, is_bundle
 from dspine_runtime.sampling_params import SamplingParams
 from dspine_runtime.utils.device import choose_device
 from dspine_runtime.utils.errors import BuildError, GenerationError, check_integer
@@ -28,7 +28,7 @@ def run(arguments: Namespace) -> None:
     if arguments.bundle or (source and is_bundle(Path(source).expanduser())):
         options["model"] = source
         bundle = Bundle(Path(source).expanduser())
-        bundle.check_files(TARGET, DRAFT, ENGINES, checksums=True)
+        bundle.check_files(*MODEL_FOLDERS, ENGINES, checksums=True)
         _report("ok", "checksums", f"all {len(bundle.manifest.files)} files match the manifest")
         if (
             bundle.manifest.engines

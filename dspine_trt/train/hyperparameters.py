@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from dspine_runtime.checkpoints.checksums import checksum
 from dspine_runtime.checkpoints.drafters.block import BlockCheckpoint
 from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_runtime.config.decoder import Shapes
@@ -196,6 +197,7 @@ class Hyperparameters:
     def corpus_settings(self, user_data_digest: str | None) -> dict[str, Any]:
         """Return the settings that `corpus.json` records. Runs can share a corpus only if these are equal."""
         options = self.options
+        template = self.checkpoints.target.chat_template
         return {
             "own_share": options.own_share,
             "max_tokens": options.max_tokens,
@@ -203,6 +205,7 @@ class Hyperparameters:
             "temperature": options.temperature,
             "thinking": options.thinking,
             "target": self.checkpoints.target.files.fingerprint(),
+            "chat_template": checksum(template) if template else None,
             "prompts and conversations": user_data_digest,
         }
 

@@ -12,7 +12,7 @@ from dspine_trt.defaults import public_name
 METHODS = ("dspine", "dspark", "dflash")
 _DURATION_PART = r"(\d+(?:\.\d+)?)\s*(s|m|h|d)(?:ec(?:ond)?|in(?:ute)?|(?:ou)?r|ay)?s?\s*"
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-_PATH_OPTIONS = ("target", "output", "prompts", "conversations", "corpus", "init")
+_PATH_OPTIONS = ("target", "adapter", "chat_template", "output", "prompts", "conversations", "corpus", "init")
 # Each entry holds an option's minimum and, if it has one, its maximum.
 _INTEGER_RANGES = {
     "max_tokens": (2,),
@@ -33,6 +33,9 @@ class TrainOptions:
     output: str
     prompts: Sequence[str] = ()
     conversations: Sequence[str] = ()
+    revision: str | None = None
+    adapter: str | None = None
+    chat_template: str | None = None
     own_share: float | None = None
     corpus: str | None = None
     max_tokens: int | None = None

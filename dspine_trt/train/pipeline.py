@@ -23,9 +23,16 @@ from .run_folder import RunFolder
 
 def train(options: TrainOptions, ranks: Ranks) -> Report:
     """Start or resume a run. If the output folder holds a finished run, only return that run's report."""
-    checkpoints = Checkpoints.open(options.target, find_drafter(options.init))
+    checkpoints = Checkpoints.open(
+        options.target,
+        find_drafter(options.init),
+        revision=options.revision,
+        adapter=options.adapter,
+        chat_template=options.chat_template,
+    )
     if checkpoints.bundle:
-        raise ValueError(f"target is a bundle; name the model in it, {checkpoints.target.files.folder}")
+        adapter = f", and its adapter, {checkpoints.adapter.folder}" if checkpoints.adapter else ""
+        raise ValueError(f"target is a bundle; name the model in it, {checkpoints.target.files.folder}{adapter}")
     hparams = Hyperparameters(options, checkpoints, ranks.device)
     hparams.check()
     encoder = Encoder(checkpoints.target.tokenizer, checkpoints.target.end_tokens, hparams.max_seq_len)

@@ -20,6 +20,7 @@ from dspine_runtime.utils.streams import side_stream
 from dspine_trt import LLM, SamplingParams
 from dspine_trt.cli import build_main
 from tests.conftest import HAS_GPU
+from tests.support.adapters import save_adapter
 from tests.support.fakes import submit
 from tests.support.families import make_variant
 from tests.support.kit import ACCEPTED, ANSWERS, DRAFTER, PROMPTS, TARGET, edited, ids, kit_engine, open_kit
@@ -120,6 +121,20 @@ def test_a_default_bundle_matches_the_reference_and_accepts_well(tmp_path, backe
         result = llm.generate(PROMPTS[0])
     assert ids(result) == ANSWERS[0]
     assert result.speculation.acceptance_length > 8
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_adapter_that_adds_tokens_drafts_as_on_the_cpu(tmp_path, backend):
+    require(backend)
+    save_adapter(TARGET, tmp_path / "adapter", vocabulary=275, noise=0.02)
+    build(tmp_path / "adapter", DRAFTER, tmp_path / "bundle", backend=backend, dtype="float32", **SIZES)
+    with open_kit(tmp_path / "adapter", speculation="chain") as llm:
+        on_cpu = llm.generate(PROMPTS[0])
+    with open_kit(tmp_path / "bundle", None, backend=backend, **CHAINS) as llm:
+        assert (llm.setup.backend, fallbacks(llm)) == (backend, {})
+        result = llm.generate(PROMPTS[0])
+    assert (ids(result), result.speculation.accepted) == (ids(on_cpu), on_cpu.speculation.accepted)
+    assert result.speculation.acceptance_length > 3
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

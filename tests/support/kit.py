@@ -73,6 +73,17 @@ def blurred(folder, noise, extra_rows):
     return edited(TARGET, folder, lambda config: config.update(vocab_size=272 + extra_rows), blur)
 
 
+def resized(folder, vocabulary):
+    """The target with another vocabulary. It never writes a token that was added or dropped."""
+
+    def resize(weights):
+        for name in ("lm_head.weight", "model.embed_tokens.weight"):
+            unused_rows = weights[name][-1:].expand(vocabulary, -1)
+            weights[name] = torch.cat((weights[name], unused_rows))[:vocabulary].clone()
+
+    return edited(TARGET, folder, lambda config: config.update(vocab_size=vocabulary), resize)
+
+
 def check_draft(case, round_, candidates, transitions, atol=1e-3):
     """One request's block against the authors' tensors."""
     name = f"dspine.case{case}.round{round_}"

@@ -5,14 +5,14 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from dspine_runtime.loader.engine_args import EngineArgs
+from dspine_runtime.loader.engine_args import PATH_OPTIONS, EngineArgs
 from dspine_trt.serve.options import ServiceOptions
 
 
 def read_settings(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Return the `EngineArgs` and `ServiceOptions` that a config sets, by name.
 
-    A model's path may be relative to `folder`, which holds the config.
+    A path may be relative to `folder`, which holds the config.
     """
     if not config.get("model_transaction_policy", {}).get("decoupled"):
         raise ValueError("config.pbtxt must keep model_transaction_policy decoupled")
@@ -21,8 +21,10 @@ def read_settings(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     settings = {"max_batch_size": config["max_batch_size"]}
     for name, value in config.get("parameters", {}).items():
         text = value["string_value"]
-        if name in EngineArgs.names("checkpoints"):
+        if name in PATH_OPTIONS:
             settings[name] = folder / text if (folder / text).exists() else text
+        elif name == "revision":  # It stays text even if it is all digits.
+            settings[name] = text
         elif name in known:
             settings[name] = _parse_value(text)
         elif not name.isupper():  # Upper-case parameters belong to Triton's Python backend.

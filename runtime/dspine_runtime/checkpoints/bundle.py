@@ -3,7 +3,7 @@
 import json
 import shlex
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, NoReturn
 
@@ -12,13 +12,18 @@ from dspine_runtime.utils.json_config import Settings
 
 from .checksums import checksum, has_checksum
 
-FORMAT = 1
+FORMAT = 2
+"""The newest format. Format 2 adds an adapter and a chat template, and a bundle with neither is written as format 1."""
 MANIFEST = "manifest.json"
 TARGET = "target"
 DRAFT = "draft"
+ADAPTER = "adapter"
+TEMPLATE = "template"
+MODEL_FOLDERS = (TARGET, DRAFT, ADAPTER, TEMPLATE)
 ENGINES = "engines"
 GRAPHS = ("context", "block")
 _OPTIONS = ("backend", "dtype", "draft_precision", "quantization")
+_SOURCES = ("revision", "adapter", "chat_template")
 LIMITS = ("max_batch_size", "max_seq_len", "max_num_tokens")
 
 
@@ -83,23 +88,29 @@ class Manifest:
     engines: TrtEngines | None
     libraries: dict[str, str]
     files: dict[str, File]
+    sources: dict[str, str] = field(default_factory=dict)  # The options that were given with the target's name.
+
+    def files_in(self, folder: str) -> list[str]:
+        return [name for name in self.files if name.startswith(f"{folder}/")]
 
     def options(self) -> dict[str, str]:
         """The options, apart from the limits, that `dspine-build` needs in order to build the same bundle again."""
         return {name: getattr(self, name) for name in _OPTIONS if getattr(self, name)}
 
     def write(self, folder: Path) -> None:
-        (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n")
+        version = FORMAT if self.files_in(ADAPTER) or self.files_in(TEMPLATE) else 1
+        (folder / MANIFEST).write_text(json.dumps({"format": version, **asdict(self)}, indent=2) + "\n")
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         manifest = Settings.read(folder / MANIFEST)
         found = manifest.get("format", int)
-        if found != FORMAT:
+        if not 1 <= found <= FORMAT:
             raise BundleError(
-                f"{folder} has bundle format {found}, and this release reads {FORMAT}; upgrade dspine-trt"
+                f"{folder} has bundle format {found}, and this release reads up to {FORMAT}; upgrade dspine-trt"
             )
         listed = manifest.section("files")
+        sources = manifest.section("sources", {})
         files = {}
         for name in listed.values:
             if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
@@ -116,6 +127,7 @@ class Manifest:
             engines=TrtEngines.read(manifest.section("engines")) if "engines" in manifest else None,
             libraries=manifest.get("libraries", dict),
             files=files,
+            sources={name: sources.get(name, str) for name in _SOURCES if name in sources},
         )
 
 
@@ -168,7 +180,7 @@ class Bundle:
             self.refuse(name, built, found)
         manifest = self.manifest
         options = {"target": manifest.target.name, "draft": manifest.draft.name, "output": self.folder}
-        self._refuse(name, built, found, _flags(options | manifest.options() | manifest.limits))
+        self._refuse(name, built, found, _flags(options | manifest.sources | manifest.options() | manifest.limits))
 
     def _refuse(self, what: str, built: object, found: object, arguments: list[str]) -> NoReturn:
         command = shlex.join(["dspine-build", *arguments])

@@ -17,6 +17,9 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Source = str | os.PathLike[str]
 Group = Literal["checkpoints", "target", "drafting", "limits"]
 
+PATH_OPTIONS = ("model", "draft", "adapter", "chat_template")
+"""The options that may name a folder or a file."""
+
 
 def _about(group: Group, help: str) -> dict[str, str]:
     return {"group": group, "help": help}
@@ -31,7 +34,9 @@ class EngineArgs:
 
     model: Source | None = field(
         default=None,
-        metadata=_about("checkpoints", f"a bundle, a folder or a hub id (default: {DEFAULT_MODEL})"),
+        metadata=_about(
+            "checkpoints", f"a bundle, or a model or LoRA adapter as a folder or a hub id (default: {DEFAULT_MODEL})"
+        ),
     )
     draft: Source | None = field(
         default=None,
@@ -41,6 +46,18 @@ class EngineArgs:
         ),
     )
     _: KW_ONLY
+    revision: str | None = field(
+        default=None,
+        metadata=_about("checkpoints", "a branch, tag or commit of the model's hub id (default: main)"),
+    )
+    adapter: Source | None = field(
+        default=None,
+        metadata=_about("checkpoints", "a PEFT LoRA adapter to merge into the model, as a folder or a hub id"),
+    )
+    chat_template: Source | None = field(
+        default=None,
+        metadata=_about("checkpoints", "a file with a Jinja chat template, to use in place of the model's"),
+    )
     device: "str | torch.device" = field(
         default="auto",
         metadata=_about("target", "cpu, cuda or cuda:N (default: a GPU if there is one)"),
