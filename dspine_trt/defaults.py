@@ -1,10 +1,12 @@
 """The target and the drafter that are used when the user names none."""
 
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dspine_runtime.loader.engine_args import DEFAULT_MODEL, EngineArgs, Source
+from dspine_runtime.utils.errors import CheckpointError
 
 # The checkpoints' modules import PyTorch, which `--help` must not wait for, so functions import them late.
 if TYPE_CHECKING:
@@ -21,8 +23,16 @@ def open_checkpoints(args: EngineArgs) -> "Checkpoints":
     from dspine_runtime.checkpoints.pair import Checkpoints
 
     model = choose_model(args.model, args.adapter)
-    pair = with_defaults(model, args.draft, args.remote_draft, args.revision)
-    return Checkpoints.open(*pair, revision=args.revision, adapter=args.adapter, chat_template=args.chat_template)
+    model, draft = with_defaults(model, args.draft, args.remote_draft, args.revision)
+    open_with = partial(
+        Checkpoints.open, model, revision=args.revision, adapter=args.adapter, chat_template=args.chat_template
+    )
+    try:
+        return open_with(draft)
+    except CheckpointError:
+        if args.draft is not None or draft is None:
+            raise
+    return open_with(None)  # An adapter can outgrow the packaged drafter's vocabulary, and then n-grams draft.
 
 
 def choose_model(model: Source | None, adapter: Source | None = None) -> Source:

@@ -89,6 +89,13 @@ def test_an_adapter_of_the_default_target_gets_the_packaged_drafter(tuned, hub, 
     assert defaults.with_defaults("org/lora", None, revision="v2") == ("org/lora", defaults.DRAFTER)
 
 
+def test_the_packaged_drafter_is_left_out_if_it_does_not_fit_and_was_not_asked_for(tuned, hub):
+    hub[defaults.TARGET, "main"] = TARGET
+    assert defaults.open_checkpoints(EngineArgs(defaults.TARGET, adapter=tuned[0])).draft is None
+    with pytest.raises(ValueError, match="made for another target"):
+        defaults.open_checkpoints(EngineArgs(defaults.TARGET, defaults.DRAFTER_NAME, adapter=tuned[0]))
+
+
 @pytest.mark.parametrize(
     ("options", "problem"),
     [
