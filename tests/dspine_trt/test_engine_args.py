@@ -49,7 +49,7 @@ def test_each_option_is_a_parameter_of_the_triton_model(tmp_path):
 
 def test_each_option_is_in_the_manual():
     manual = (Path(__file__).parents[2] / "docs/api.md").read_text(encoding="utf-8")
-    assert [name for name in EngineArgs.names("target", "drafting", "limits") if f"`{name}`" not in manual] == []
+    assert [name for name in EngineArgs.names() if f"`{name}`" not in manual] == []
 
 
 def test_the_parsers_import_neither_torch_nor_numpy():
