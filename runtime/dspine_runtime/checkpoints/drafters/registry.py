@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from dspine_runtime.checkpoints.files import ModelFiles, Source
+from dspine_runtime.checkpoints.resized import fit_vocabulary
 from dspine_runtime.checkpoints.target import TargetCheckpoint
 from dspine_runtime.config.drafters.block import BlockConfig
 from dspine_runtime.config.drafters.dspark import SpecForgeDSparkConfig
@@ -38,6 +39,7 @@ def open_drafter(source: Source, target: TargetCheckpoint) -> DraftCheckpoint:
         files = SpecForgeFiles(source, prefix="model.")
     elif SpecForgeDSparkConfig.recognizes(files.config):
         files = ModelFiles(source, prefix="logit_head.")  # SpecForge's early checkpoints keep both heads under this.
+    files = fit_vocabulary(files, target.config.decoder.vocabulary)
     return BlockCheckpoint(files, read_block_config(files.config), target.config)
 
 
