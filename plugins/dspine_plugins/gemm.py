@@ -1,10 +1,11 @@
-"""GEMMs with dense, int8 or FP8 weights. The files `gemm_*.py` fuse them with the operators that follow.
+"""GEMMs with dense, int8, FP8 or int4 weights. The files `gemm_*.py` fuse them with the operators that follow.
 
 All of them take these inputs and attributes:
 
 x        [..., inputs] is never quantised.
 weight   [outputs, inputs] is dense. With `scales` it is [outputs, inputs / 4], and holds one-byte weights as int32,
          which TensorRT passes on without interpreting them. `fp8` says whether they are FP8 or int8.
+         If it is [outputs, inputs / 8], it and `scales` are in the format of `int4.py`.
 scales   [outputs, groups] (float32) has one factor for each output feature, or one for each 128 of its inputs.
 squares  [..., groups] (float32) is given if `x` and it come from `norm.deferred_norm`, whose epsilon is `eps`.
 bias     [outputs]
@@ -18,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .operator import Shape, operator
-from .quantization import dequantize
+from .quantization import Quantization, dequantize
 
 
 class Tiling(NamedTuple):
@@ -50,6 +51,11 @@ TOKEN_COUNTS = (16, 32, 64, 128, 256)
 """The kernel is specialised for batches of up to each of these sizes, and once more for all larger ones."""
 FLOATS_AT_ONCE = 1 << 24
 """The reference dequantises in chunks, so that no float32 temporary has more elements than this."""
+
+
+def is_int4(weight: Tensor, inputs: int) -> bool:
+    """Whether a weight with this many inputs has 4 bits. Only its size tells, so that plugins need no attribute."""
+    return 2 * weight.shape[-1] * weight.element_size() == inputs
 
 
 def product_shape(x: Shape, weight: Shape, *_: Shape, **__: object) -> list[Shape]:
@@ -92,10 +98,11 @@ def linear_logits(
 
 
 def _multiply_quantized(x: Tensor, weight: Tensor, scales: Tensor, fp8: bool) -> Tensor:
+    kind: Quantization = "int4" if is_int4(weight, x.shape[-1]) else "fp8" if fp8 else "int8"
     x_float = x.float()
     out = x.new_empty(*x.shape[:-1], len(weight))
     chunk_size = max(FLOATS_AT_ONCE // max(x.shape[-1], x.shape[:-1].numel()), 1)
     for start in range(0, len(weight), chunk_size):
         chunk = slice(start, start + chunk_size)
-        out[..., chunk] = F.linear(x_float, dequantize(weight[chunk], scales[chunk], "fp8" if fp8 else "int8"))
+        out[..., chunk] = F.linear(x_float, dequantize(weight[chunk], scales[chunk], kind))
     return out

@@ -7,7 +7,7 @@ import random
 
 import torch
 
-from dspine_plugins import accept, edges, ngram, norm, pack, quantization, sample, top_k
+from dspine_plugins import accept, edges, int4, ngram, norm, pack, quantization, sample, top_k
 from dspine_plugins.sample import SamplingMetadata
 
 TOP_K_AND_TOP_P = SamplingMetadata(temperature=1.5, top_k=12, top_p=0.7, min_p=0.01, min_length=100)
@@ -332,7 +332,10 @@ def gemm_case(batch_shape, outputs, inputs, tiling=0, kind=None, groups=1, norme
         x, weight, biases = randn(dtype, (*batch_shape, inputs), (outputs, inputs), (outputs,))
         weight /= inputs**0.5
         scales = squares = None
-        if kind:
+        if kind == "int4":
+            values, zero_points = (torch.randint(16, (outputs, size), dtype=torch.uint8) for size in (inputs, groups))
+            weight, scales = int4.pack_int4(values, (1 + torch.rand(outputs, groups)) / (9 * inputs**0.5), zero_points)
+        elif kind:
             weight[0, 1:] *= 1e-5  # These become subnormal.
             weight, scales = quantization.quantize(weight, kind)
             scales = scales * (1 + torch.rand(outputs, groups))

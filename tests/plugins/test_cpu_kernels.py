@@ -16,7 +16,8 @@ from dspine_plugins.attention import paged_attention
 from dspine_plugins.cpu_kernels.intrinsics import HAS_AVX512, exp_of_negative
 from dspine_plugins.cpu_kernels.panel_gemm import PANEL_WIDTH
 from dspine_plugins.injection import gated_injection
-from dspine_plugins.panel_gemm import PANEL_DTYPES, panel_linear, to_panels
+from dspine_plugins.int4 import pack_int4
+from dspine_plugins.panel_gemm import INT4_PANELS, PANEL_DTYPES, panel_linear, to_panels
 from dspine_plugins.transition import transition_cache
 from dspine_runtime.layers.attention_metadata import prefill_metadata, tree_metadata
 
@@ -84,6 +85,23 @@ def test_a_token_has_the_right_product_with_the_same_bits_beside_any_others(dtyp
         assert panel_linear(narrow[3 : 3 + count], panels, scales).equal(whole[3 : 3 + count])
 
 
+@pytest.mark.parametrize(("outputs", "inputs", "groups"), [(1, 32, 1), (70, 160, 5), (576, 1536, 12), (40, 9024, 1)])
+def test_a_token_has_the_right_int4_product_with_the_same_bits_beside_any_others(outputs, inputs, groups, threads):
+    torch.manual_seed(0)
+    values, zero_points = (torch.randint(16, (outputs, size), dtype=torch.uint8) for size in (inputs, groups))
+    scales = torch.randn(outputs, groups).half()
+    packed, scale_bits = pack_int4(values, scales, zero_points)
+    matrix, x = (to_panels(packed.view(INT4_PANELS), PANEL_WIDTH), scale_bits.T), torch.randn(150, inputs)
+    assert panel_linear.choose((x, *matrix)) == "cpu_kernel"
+    whole = panel_linear(x, *matrix)
+    weight = (values.double().view(outputs, groups, -1) - zero_points[..., None]) * scales[..., None]
+    exact = (x.double() @ weight.flatten(1).T).float()
+    torch.testing.assert_close(whole, exact, rtol=0, atol=3e-4 * float(exact.abs().max()))
+    assert_matches(whole, panel_linear.reference(x, *matrix), torch.float32)
+    for count in [*range(15), 25]:
+        assert panel_linear(x[3 : 3 + count], *matrix).equal(whole[3 : 3 + count])
+
+
 def test_every_finite_fp8_value_is_read_exactly():
     values = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)
     values = values[values.float().isfinite()]
@@ -135,6 +153,7 @@ def test_attention_gives_a_token_the_same_bits_in_a_prefill_a_tree_and_a_plain_s
 
 MULTIPLY = """
 import torch
+from dspine_plugins.int4 import pack_int4
 from dspine_plugins.panel_gemm import panel_linear, to_panels
 width = panel_linear.cpu_kernel.PANEL_WIDTH if panel_linear.cpu_kernel else 16
 product = panel_linear(torch.ones(1, 4), to_panels(torch.ones(1, 4).half(), width), torch.ones(1, 1))

@@ -20,6 +20,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.quick]
 MOST_TOKENS = 260
 GEMMS = {
     "fp8 blocks": (linear, gemm_case((MOST_TOKENS,), 70, 1152, kind="fp8", groups=9, normed=True)),
+    "int4": (linear, gemm_case((MOST_TOKENS,), 70, 1088, kind="int4", groups=17, normed=True)),
     "swiglu": (linear_swiglu, gemm_case((MOST_TOKENS,), 2 * 40, 1100, normed=True, bias=True)),
     "add_norm": (linear_add_norm, gemm_case((MOST_TOKENS,), 130, 1100, kind="int8", epilogue=add_norm_epilogue)),
     "rope": (linear_rope, gemm_case((MOST_TOKENS,), 3 * 32, 1100, normed=True, epilogue=rope_epilogue(1, 32))),

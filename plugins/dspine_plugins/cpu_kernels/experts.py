@@ -12,7 +12,7 @@ from dspine_plugins.panel_gemm import panel_in_features
 
 from .bfloat16 import are_floats, computes_in_float32
 from .intrinsics import allocate, exp_of_negative, floats, fma, free, inline, ints, longs, sigmoid
-from .panels import FORMATS, PANEL_WIDTH, multiply_panels, panel_layout, to_int16, tokens_per_block
+from .panels import FORMATS, INTEGER_ELEMENTS, PANEL_WIDTH, multiply_panels, panel_layout, to_int16, tokens_per_block
 from .swiglu import activate
 from .threads import NUM_TOKENS, Kernel, addresses, next_task, take_arguments
 from .tile import Element
@@ -72,9 +72,9 @@ def _list_chosen(expert_ids: Any, num_slots: int, num_experts: int, chosen: Any)
     return count
 
 
-def _make_kernel(element: Element, weight_bytes: int) -> Callable[[Any], None]:
+def _make_kernel(element: Element, weight_bits: int) -> Callable[[Any], None]:
     tile_tokens, input_bytes = panel_layout(element)
-    is_int8 = element == "int8"
+    is_integer = element in INTEGER_ELEMENTS
 
     def grouped_gemm(arguments: Any) -> None:
         """A task gathers one expert's inputs, and multiplies them by a run of its panels.
@@ -101,19 +101,19 @@ def _make_kernel(element: Element, weight_bytes: int) -> Callable[[Any], None]:
         while task < num_chosen * runs:
             index, run = divmod(task, runs)
             expert = chosen[index]
-            weights = panels + expert * num_panels * PANEL_WIDTH * inputs * weight_bytes
+            weights = panels + expert * num_panels * PANEL_WIDTH * inputs * weight_bits // 8
             matrix = weights, scales + 4 * expert * groups * outputs, inputs, outputs, groups
             panel_range = num_panels * run // runs, num_panels * (run + 1) // runs
             count = 0
             for slot in range(num_slots):
                 if ints(expert_ids)[slot] == expert:
                     row = block + input_bytes * count * inputs
-                    values = unrounded if is_int8 else row
+                    values = unrounded if is_integer else row
                     if is_down:
                         activate(x + 8 * slot * inputs, values, inputs)
                     else:
                         _copy(x + 4 * (slot // slots_per_token) * inputs, values, inputs)
-                    if is_int8:
+                    if is_integer:
                         floats(token_scales)[count] = to_int16(values, row, inputs)
                     longs(out_rows)[count] = out + 4 * slot * outputs
                     count += 1
@@ -150,7 +150,10 @@ def _sum_experts(arguments: Any) -> None:
         token = next_task(arguments)
 
 
-_KERNELS = {dtype: Kernel(_make_kernel(element, dtype.itemsize), element) for dtype, element in FORMATS.items()}
+_KERNELS = {
+    dtype: Kernel(_make_kernel(element, 4 if element == "int4" else 8 * dtype.itemsize), element)
+    for dtype, element in FORMATS.items()
+}
 
 
 def accepts(inputs: Sequence[Tensor]) -> bool:

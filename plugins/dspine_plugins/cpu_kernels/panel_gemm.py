@@ -10,7 +10,7 @@ from dspine_plugins.panel_gemm import panel_in_features
 
 from .bfloat16 import are_floats, computes_in_float32
 from .intrinsics import HAS_AVX512_BF16, allocate, floats, free, inline, longs
-from .panels import FORMATS, PANEL_WIDTH, multiply_panels, panel_layout, to_int16, tokens_per_block
+from .panels import FORMATS, INTEGER_ELEMENTS, PANEL_WIDTH, multiply_panels, panel_layout, to_int16, tokens_per_block
 from .threads import NUM_TOKENS, Kernel, next_task, take_arguments
 from .tile import Element
 
@@ -35,7 +35,7 @@ def _make_kernel(element: Element) -> Callable[[Any], None]:
     """Each format has a kernel of its own, so that a model compiles only those that it uses."""
     tile_tokens, input_bytes = panel_layout(element)
     tile_bytes = 4 * tile_tokens * PANEL_WIDTH
-    is_int8 = element == "int8"
+    is_integer = element in INTEGER_ELEMENTS
     x_bytes = 2 if element == "bfloat16 dot" else 4
 
     def gemm(arguments: Any) -> None:
@@ -47,7 +47,7 @@ def _make_kernel(element: Element) -> Callable[[Any], None]:
         block_size = tokens_per_block(input_bytes * inputs, tile_tokens)
         blocks = -(-num_tokens // block_size)
 
-        sums = allocate(tile_bytes + block_size * (12 + (2 * inputs if is_int8 else 0)))
+        sums = allocate(tile_bytes + block_size * (12 + (2 * inputs if is_integer else 0)))
         out_rows = sums + tile_bytes
         token_scales = out_rows + 8 * block_size
         rounded = token_scales + 4 * block_size
@@ -61,12 +61,12 @@ def _make_kernel(element: Element) -> Callable[[Any], None]:
             tokens = x + x_bytes * block_start * inputs
             for token in range(count if block != prepared_block else 0):
                 longs(out_rows)[token] = out + 4 * (block_start + token) * outputs
-                if is_int8:
+                if is_integer:
                     scale = to_int16(tokens + 4 * token * inputs, rounded + 2 * token * inputs, inputs)
                     floats(token_scales)[token] = scale
             prepared_block = block
             panel_range = _first_panel(run, num_panels, threads), _first_panel(run + 1, num_panels, threads)
-            multiplied = rounded if is_int8 else tokens
+            multiplied = rounded if is_integer else tokens
             multiply_panels(element, (multiplied, token_scales, out_rows, count), matrix, panel_range, sums)
             task = next_task(arguments)
         free(sums)

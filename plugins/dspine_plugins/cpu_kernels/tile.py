@@ -1,5 +1,7 @@
 """The innermost loop of matrix multiplication, written in LLVM's vector types so that one source suits every CPU."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 from llvmlite import ir
@@ -10,7 +12,7 @@ from numba.extending import intrinsic
 from .intrinsics import STREAMING_LOCALITY, emit_prefetch
 from .vectors import emit_broadcast, emit_fma, emit_shuffle
 
-Element = Literal["float32", "bfloat16", "bfloat16 dot", "float16", "fp8", "int8"]
+Element = Literal["float32", "bfloat16", "bfloat16 dot", "float16", "fp8", "int8", "int4"]
 
 FP8_FACTOR = 256
 """A product with FP8 weights must be multiplied by this, since their bits are read with float16's exponent bias."""
@@ -25,7 +27,7 @@ _STORED = {
     "fp8": _INT8,
     "int8": _INT16,
 }
-_PREFETCH_BYTES = 8192  # Weights are requested from memory this far ahead of their use.
+PREFETCH_BYTES = 8192  # Weights are requested from memory this far ahead of their use.
 
 
 def make_tile_multiplier(
@@ -58,15 +60,11 @@ def make_tile_multiplier(
     ) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             *operands, row_count = arguments
-            done = builder.append_basic_block("done")
-            switch = builder.switch(row_count, done)
-            for count in range(1, most_rows + 1):
-                case = builder.append_basic_block(f"rows_{count}")
-                switch.add_case(_INT64(count), case)
-                builder.position_at_end(case)
+
+            def emit(count: int) -> None:
                 _emit_loop(builder, element, width, count, accumulates, prefetches, *operands)
-                builder.branch(done)
-            builder.position_at_end(done)
+
+            emit_for_each_row_count(builder, row_count, most_rows, emit)
             return context.get_dummy_value()
 
         return types.none(*[types.int64] * 8), generate
@@ -74,18 +72,34 @@ def make_tile_multiplier(
     return multiply
 
 
+def emit_for_each_row_count(builder: Any, row_count: Any, most_rows: int, emit: Callable[[int], None]) -> None:
+    """Emit a copy of a loop for each number of rows, and a jump to the one for `row_count`."""
+    done = builder.append_basic_block("done")
+    switch = builder.switch(row_count, done)
+    for count in range(1, most_rows + 1):
+        case = builder.append_basic_block(f"rows_{count}")
+        switch.add_case(_INT64(count), case)
+        builder.position_at_end(case)
+        emit(count)
+        builder.branch(done)
+    builder.position_at_end(done)
+
+
+def emit_pointer(builder: Any, address: Any, stride: Any, index: Any, pointee: Any) -> Any:
+    """Point at the `pointee` that lies `index` strides of bytes after `address`."""
+    byte = builder.gep(builder.inttoptr(address, _INT8.as_pointer()), [builder.mul(stride, index)])
+    return builder.bitcast(byte, pointee.as_pointer())
+
+
 def _emit_loop(
     builder: Any, element: Element, width: int, rows: int, accumulates: bool, prefetches: bool, *operands: Any
 ) -> None:
     a, a_stride, panel, panel_stride, steps, out, out_stride = operands
-
-    def pointer(address: Any, stride: Any, index: Any, pointee: Any) -> Any:
-        byte = builder.gep(builder.inttoptr(address, _INT8.as_pointer()), [builder.mul(stride, index)])
-        return builder.bitcast(byte, pointee.as_pointer())
+    pointer = partial(emit_pointer, builder)
 
     is_integer = element == "int8"
     scalar = _INT32 if element in ("int8", "bfloat16 dot") else _FLOAT
-    emit = {"int8": _emit_pair_products, "bfloat16 dot": _emit_bfloat16_dot}.get(element, emit_fma)
+    emit = {"int8": emit_pair_products, "bfloat16 dot": _emit_bfloat16_dot}.get(element, emit_fma)
     floats = ir.VectorType(_FLOAT, width)
     a_rows = [pointer(a, a_stride, _INT64(row), scalar) for row in range(rows)]
     out_rows = [pointer(out, out_stride, _INT64(row), floats) for row in range(rows)]
@@ -98,7 +112,7 @@ def _emit_loop(
         stored = pointer(panel, panel_stride, loop.index, ir.VectorType(_STORED[element], width))
         step_bytes = 4 * width if _STORED[element] in (_FLOAT, _INT32) else 1  # The others fit in one cache line.
         for offset in range(0, step_bytes if prefetches else 0, 64):
-            ahead = builder.gep(builder.bitcast(stored, _INT8.as_pointer()), [_INT64(_PREFETCH_BYTES + offset)])
+            ahead = builder.gep(builder.bitcast(stored, _INT8.as_pointer()), [_INT64(PREFETCH_BYTES + offset)])
             emit_prefetch(builder, ahead, STREAMING_LOCALITY)
         parts = _widen(builder, element, builder.load(stored, align=1))
         for part, weights in enumerate(parts):
@@ -161,7 +175,7 @@ def _emit_bfloat16_dot(builder: Any, pairs: Any, weights: Any, total: Any) -> An
     return emit_shuffle(builder, halves[0], halves[1], [*range(32)])
 
 
-def _emit_pair_products(builder: Any, pairs: Any, weights: Any, total: Any) -> Any:
+def emit_pair_products(builder: Any, pairs: Any, weights: Any, total: Any) -> Any:
     """Add each pair's two products to its lane of `total`. LLVM finds x86's single instruction for this."""
     count = weights.type.count
     inputs = builder.sext(builder.bitcast(pairs, ir.VectorType(_INT16, count)), weights.type)

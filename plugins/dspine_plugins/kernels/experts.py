@@ -110,7 +110,7 @@ def launch(
             weights = weights.view(torch.int8)
         row_squares = squares if is_gate_up else None
         tiling = Tiling(block_n, splits=1)
-        config, num_stages = configure(block_m, x.dtype, weights, scales, row_squares, fp8, tiling)
+        config, num_stages = configure(block_m, rows, weights, scales, row_squares, fp8, tiling)
         _grouped_linear[triton.cdiv(config.n, config.block_n), max_tiles](
             rows, weights, scales, row_squares, out, slots, counts, num_tokens, eps, is_gate_up, config, routing,
             num_warps=8 if block_n > 64 else 4, num_stages=num_stages, maxnreg=255,

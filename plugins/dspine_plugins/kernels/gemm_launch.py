@@ -1,5 +1,6 @@
 """Choosing the tiles of a GEMM kernel, and launching it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ..gemm import TILINGS, TOKEN_COUNTS, Tiling
+from ..gemm import TILINGS, TOKEN_COUNTS, Tiling, is_int4
 from ..launching import Launchable, architecture
 from .common import block_size
 from .synchronization import arrival_counters
@@ -33,6 +34,8 @@ class GemmConfig:
     k: int
     scale_groups: int  # The scales of each output feature. Dense weights have none.
     square_groups: int
+    int4: bool
+    groups_per_block: int  # The scales that each output feature of int4 weights needs for one block of K.
     fp8: bool
     native_fp8: bool
     cublas: bool
@@ -78,14 +81,14 @@ def launch_gemm(
     if scales is not None:
         weight = weight.view(torch.int8)
     m = x.shape[:-1].numel()
-    config, num_stages = configure(m, x.dtype, weight, scales, squares, fp8, TILINGS[tiling], head_dim)
+    config, num_stages = configure(m, x, weight, scales, squares, fp8, TILINGS[tiling], head_dim)
     if config.cublas:
         torch.mm(x.view(m, -1), weight.T, out=workspace[0].view(m, -1))
     tiles_n = triton.cdiv(config.n, head_dim or config.block_n)
     grid = triton.cdiv(m, config.block_m), tiles_n, config.splits if config.parallel_splits else 1
     num_warps = 8 if config.block_n > 64 else 4
     # Two small programs must fit a multiprocessor's registers, or the last few would wait for a second wave.
-    is_small = config.block_m <= 64 and config.scale_groups <= 1 and x.element_size() == 2
+    is_small = config.block_m <= 64 and config.scale_groups <= 1 and not config.int4 and x.element_size() == 2
     kernel[grid](
         x, weight, scales, squares, bias, *workspace, arrival_counters(x.device), m, eps, *epilogue, config,
         num_warps=num_warps, num_stages=num_stages, maxnreg=128 if is_small and num_warps == 8 else 255,
@@ -100,19 +103,23 @@ def _count_splits(n: int, k: int, tiling: Tiling) -> int:
 
 
 def configure(
-    m: int, dtype: torch.dtype, weight: Tensor, scales: Tensor | None, squares: Tensor | None, fp8: bool,
+    m: int, x: Tensor, weight: Tensor, scales: Tensor | None, squares: Tensor | None, fp8: bool,
     tiling: Tiling, head_dim: int = 0,
 ) -> tuple[GemmConfig, int]:  # fmt: skip
-    """Return the kernel's configuration for `m` tokens of `dtype`, and the number of stages in its pipeline."""
-    n, k = weight.shape[-2:]
+    """Return the kernel's configuration for `m` tokens like those of `x`, and the number of stages in its pipeline."""
+    n = weight.shape[-2]
+    k = x.shape[-1]
+    row_bytes = weight.shape[-1] * weight.element_size()
+    int4 = is_int4(weight, k)
     scale_groups = 0 if scales is None else scales.shape[-1]
-    is_float32 = dtype == torch.float32
+    has_groups = scale_groups > 1 or int4
+    is_float32 = x.dtype == torch.float32
     has_few_tokens = m <= _FEW_TOKENS
     splits = _count_splits(n, k, tiling)
     split_k = k if splits == 1 else triton.cdiv(k, splits * _LARGEST_BLOCK_K) * _LARGEST_BLOCK_K
 
     # Float32 operands, scales for groups of inputs, and splits each take registers that a larger tile would need.
-    is_simple = not is_float32 and scale_groups <= 1
+    is_simple = not is_float32 and not has_groups
     block_m = block_size(m, 128 if is_simple else 64)
     block_n = tiling.block_n or (64 if m <= 32 else 128 if has_few_tokens else 256)
     block_n = min(block_n, 256 if is_simple and splits == 1 and architecture() == 90 else 128)
@@ -123,13 +130,13 @@ def configure(
 
     shared_kib = tiling.shared_kib or (96 if has_few_tokens else 192)
     shared_bytes = 1024 * min(shared_kib, _SHARED_KIB.get(architecture(), _LEAST_SHARED_KIB))
-    bytes_per_k = block_n * weight.element_size() + block_m * dtype.itemsize
+    bytes_per_k = block_n * weight.element_size() + block_m * x.element_size()
     # Scales for groups are applied once for each block of K, so then its size must not depend on the tiling.
-    takes_largest = scale_groups > 1 or 4 * _LARGEST_BLOCK_K * bytes_per_k <= shared_bytes
+    takes_largest = has_groups or 4 * _LARGEST_BLOCK_K * bytes_per_k <= shared_bytes
     block_k = block_size(k, 32 if is_float32 else _LARGEST_BLOCK_K if takes_largest else 64)
     num_stages = min(max(shared_bytes // (block_k * bytes_per_k), 2), 6)
 
-    last_split_bytes = max(k - (splits - 1) * split_k, 0) * weight.element_size()
+    last_split_bytes = max(k - (splits - 1) * split_k, 0) * row_bytes // k
     is_aligned = weight.data_ptr() % 16 == 0 and last_split_bytes % 16 == 0
     prefetches = has_few_tokens and is_aligned and not tiling.cublas
     config = GemmConfig(
@@ -137,6 +144,8 @@ def configure(
         k=k,
         scale_groups=scale_groups,
         square_groups=0 if squares is None else squares.shape[-1],
+        int4=int4,
+        groups_per_block=block_k // math.gcd(k // scale_groups, block_k) if scale_groups > 1 else 1,
         fp8=fp8,
         native_fp8=architecture() >= 89,
         cublas=tiling.cublas,

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from .common import dot, load_tile, ordered_sum, store_tile
+from .gemm_int4 import load_group_scales, multiply_int4_block
 from .synchronization import finishes_last, prefetch, wait_for_inputs
 
 
@@ -27,8 +28,8 @@ def multiply(
     offs_n = offs_n.to(tl.int64)
     mask_m = offs_m < m
     if PDL and G.prefetch_bytes > 0:  # The first weights load while the kernel before this one ends.
-        rows = weight + tl.where(mask_n, offs_n, 0) * G.k
-        prefetch(rows + tl.program_id(2) * G.split_k, G.prefetch_bytes)
+        first = tl.where(mask_n, offs_n, 0) * G.k + tl.program_id(2) * G.split_k
+        prefetch(weight + (first // 2 if G.int4 else first), G.prefetch_bytes)
     wait_for_inputs(PDL)
 
     if squares is not None:
@@ -82,17 +83,29 @@ def multiply_split(
     acc = tl.full((G.block_n, G.block_m), 0, tl.float32)
     for offset in range(0, G.split_k, G.block_k):
         start_k = split * G.split_k + offset
-        offs_k = start_k + tl.arange(0, G.block_k)
-        x_t = tl.trans(load_tile(x, offs_m, mask_m, offs_k, G.k, G.k))
-        w = load_tile(weight, offs_n, mask_n, offs_k, G.k, G.k)
-        if G.scale_groups > 0:
-            w = _bytes_to_float(w, G.fp8, G.native_fp8).to(x_t.dtype)
-        if G.scale_groups > 1:
-            group = tl.minimum(start_k // (G.k // G.scale_groups), G.scale_groups - 1)
-            scale = tl.load(scales + offs_n * G.scale_groups + group, mask=mask_n, other=0.0)
-            acc = tl.fma(dot(w, x_t, tl.zeros_like(acc)), scale[:, None], acc)
+        if G.int4:
+            acc = multiply_int4_block(x, weight, scales, offs_m, mask_m, offs_n, mask_n, start_k, acc, G)
         else:
-            acc = dot(w, x_t, acc)
+            acc = _multiply_block(x, weight, scales, offs_m, mask_m, offs_n, mask_n, start_k, acc, G)
+    return acc
+
+
+@triton.jit
+def _multiply_block(
+    x: tl.tensor, weight: tl.tensor, scales: tl.tensor, offs_m: tl.tensor, mask_m: tl.tensor, offs_n: tl.tensor,
+    mask_n: tl.tensor, start_k: tl.tensor, acc: tl.tensor, G: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Add the products of one block of K to `acc`, for dense or 8-bit weights."""
+    offs_k = start_k + tl.arange(0, G.block_k)
+    x_t = tl.trans(load_tile(x, offs_m, mask_m, offs_k, G.k, G.k))
+    w = load_tile(weight, offs_n, mask_n, offs_k, G.k, G.k)
+    if G.scale_groups > 0:
+        w = _bytes_to_float(w, G.fp8, G.native_fp8).to(x_t.dtype)
+    if G.scale_groups > 1:
+        scale = load_group_scales(scales, offs_n, mask_n, start_k, G)
+        acc = tl.fma(dot(w, x_t, tl.zeros_like(acc)), scale[:, None], acc)
+    else:
+        acc = dot(w, x_t, acc)
     return acc
 
 
@@ -100,8 +113,8 @@ def multiply_split(
 def scale_features(
     tile: tl.tensor, scales: tl.tensor, offs_n: tl.tensor, mask_n: tl.tensor, G: tl.constexpr
 ) -> tl.tensor:
-    """Apply the scales of whole output features. `multiply_split` applies those of groups of inputs."""
-    if G.scale_groups == 1:
+    """Apply the scales of whole output features. `multiply_split` applies those of groups of inputs, and of int4."""
+    if G.scale_groups == 1 and not G.int4:
         tile *= tl.load(scales + offs_n, mask=mask_n, other=0.0)[None, :]
     return tile
 
