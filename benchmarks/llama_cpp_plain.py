@@ -36,11 +36,13 @@ from dspine_trt.bench.workload import random_prompts
 from dspine_trt.defaults import TARGET
 
 TOKENS = 32
+WEIGHT_TYPES = WEIGHTS | {"Q4_0": "Q4_0 (not the same weights)"}
 # Each of our contenders runs if llama.cpp runs with one of the types of weights that are like its own.
 OURS: dict[str, tuple[dict[str, Any], set[str]]] = {
     "dspine-trt": ({}, {"F16", "BF16"}),
     "dspine-trt, bfloat16": ({"dtype": "bfloat16"}, {"BF16"}),
     "dspine-trt, int8 (not the same weights)": ({"quantization": "int8"}, {"Q8_0"}),
+    "dspine-trt, int4 (not the same weights)": ({"quantization": "int4"}, {"Q4_0"}),
 }
 
 
@@ -99,7 +101,7 @@ def main(
                 for weights, path in files.items():
                     for settings in all_settings:
                         server = llama_server(program, path, settings, requests, context + 2 * TOKENS)
-                        name = f"llama.cpp, {WEIGHTS[weights]}, `{settings}`"
+                        name = f"llama.cpp, {WEIGHT_TYPES[weights]}, `{settings}`"
                         contenders[name] = servers.enter_context(server).generate
                 compare(contenders, random_prompts(requests, context, vocabulary), repeats)
 
@@ -113,7 +115,9 @@ if __name__ == "__main__":
     parser.add_argument("program", help="llama-server, built for this CPU")
     parser.add_argument("--model", default=TARGET, help="a SmolLM2 model (default: the default target)")
     parser.add_argument("--loads", type=parse_loads, default="1x128,1x4096,8x32,32x32", help="default: %(default)s")
-    parser.add_argument("--weights", nargs="+", choices=WEIGHTS, default=[*WEIGHTS], help="llama.cpp's (default: all)")
+    parser.add_argument(
+        "--weights", nargs="+", choices=WEIGHT_TYPES, default=[*WEIGHT_TYPES], help="llama.cpp's (default: all)"
+    )
     parser.add_argument(
         "--settings", action="append", help="llama-server's flags, as --settings='...'; repeat for more"
     )

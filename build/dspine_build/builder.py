@@ -80,15 +80,16 @@ def build(
         positions = models.target.config.max_positions
         source = models.bundle
         engine_dtype = choose_dtype(dtype, torch.device("cuda"))
+        kind = None if quantization is None else check_quantization(quantization)
         defaults = source.manifest.limits if source else default_limits(positions)
         if device.type == "cuda" and not (source or arch):  # The bundle is taken to be for this card.
             shapes = RoundShapes(MAX_NODES, adaptive=True)
-            defaults["max_batch_size"] = gpu_batch_size(models, engine_dtype, bool(quantization), shapes, device)
+            defaults["max_batch_size"] = gpu_batch_size(models, engine_dtype, kind, shapes, device)
         sizes = defaults | check_limits(positions, **limits)
         precision = choose_precision(draft_precision, models.draft.config, exact=engine_dtype == torch.float32)
         config = models.draft.config.at(precision)
-        if quantization is not None:
-            models.target.config.decoder.quantized(check_quantization(quantization))
+        if kind is not None:
+            models.target.config.decoder.quantized(kind)
         if source and source.manifest.engines and backend == "tensorrt" and not (arch or architecture(device)):
             # With no GPU here and no `arch` given, a rebuild keeps the architecture of the old engines.
             arch = source.manifest.engines.architecture

@@ -3,7 +3,7 @@
 A random target would reject all of a random drafter's tokens, so this module also forces acceptance.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from dspine_runtime.batch.request_states import Batch, RequestStates
 from dspine_runtime.checkpoints.drafters.block import BlockCheckpoint
 from dspine_runtime.checkpoints.drafters.registry import DraftConfig
-from dspine_runtime.checkpoints.files import ModelFiles
+from dspine_runtime.checkpoints.files import Dtypes, ModelFiles
 from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_runtime.checkpoints.target import TargetCheckpoint
 from dspine_runtime.config.decoder import Shapes
@@ -44,7 +44,7 @@ class RandomFiles(ModelFiles):
     def __contains__(self, name: str) -> bool:
         return name in self.shapes
 
-    def check(self, required: Shapes, optional: Shapes, fp8: Collection[str] = ()) -> None:
+    def check(self, required: Shapes, optional: Shapes, dtypes: Dtypes | None = None) -> None:
         """Take the required tensors as this checkpoint's contents. Nothing can be read before this is called."""
         self.shapes = required
 

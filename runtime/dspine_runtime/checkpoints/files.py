@@ -3,22 +3,25 @@
 import hashlib
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from dspine_runtime.config.decoder import Shapes
+from dspine_runtime.config.stored_format import FLOAT_DTYPES
 from dspine_runtime.layers.weight_loader import Reader
 from dspine_runtime.utils.errors import CheckpointError
 from dspine_runtime.utils.json_config import Settings
 
 Source = str | os.PathLike[str]
 """A folder or a hub id."""
+Dtypes = Mapping[str, tuple[str, ...]]
+"""By a tensor's name, the dtypes that it may have, as safetensors names them."""
 
 SMALL_FILES = (
     "config.json",
@@ -32,10 +35,9 @@ SMALL_FILES = (
     "LICENSE",
 )
 ADAPTER_CONFIG = "adapter_config.json"
-_FLOATS = ("BF16", "F16", "F32", "F64")
 _INTEGER_TENSORS = {"d2t": ("I64", "I32"), "t2d": ("BOOL",)}  # These describe a drafter's reduced vocabulary.
 # Tensors whose names end like this are read as float32, whatever the model's dtype.
-_FLOAT32_SUFFIXES = ("weight_scale", "weight_scale_inv", "A_log", "dt_bias")
+_FLOAT32_SUFFIXES = ("weight_scale", "weight_scale_inv", ".scales", "A_log", "dt_bias")
 _PROJECTION_SUFFIXES = ("_proj.weight", "_proj", "put_linear.weight")  # The last two are stacks of experts.
 # A vision tower and multi-token prediction layers are never loaded.
 _SKIPPED_PREFIXES = ("model.visual.", "mtp.")
@@ -109,8 +111,8 @@ class ModelFiles:
     def __contains__(self, name: str) -> bool:
         return name in self._stored
 
-    def check(self, required: Shapes, optional: Shapes, fp8: Collection[str] = ()) -> None:
-        """Refuse a missing, unknown or misshapen tensor, from the headers alone. Those in `fp8` must be FP8."""
+    def check(self, required: Shapes, optional: Shapes, dtypes: Dtypes | None = None) -> None:
+        """Refuse a missing, unknown or misshapen tensor, from the headers alone. Those not in `dtypes` are floats."""
         unknown = [f"unknown tensor {name}" for name in self._stored if name not in required and name not in optional]
         missing = [f"missing tensor {name}" for name in required if name not in self]
         # The error shows four problems. Two unknown tensors come first, and then the missing ones, so that a renamed
@@ -120,21 +122,24 @@ class ModelFiles:
             if name not in self:
                 continue
             header = self._slice(name)
-            dtypes = ("F8_E4M3",) if name in fp8 else _INTEGER_TENSORS.get(name, _FLOATS)
+            allowed = (dtypes or {}).get(name) or _INTEGER_TENSORS.get(name, FLOAT_DTYPES)
             if tuple(header.get_shape()) != shape:
                 problems.append(f"tensor {name} has shape {header.get_shape()}, but the config implies {list(shape)}")
-            elif shape and header.get_dtype() not in dtypes:
-                problems.append(f"tensor {name} is {header.get_dtype()}, but the config implies {dtypes[0]}")
+            elif shape and header.get_dtype() not in allowed:
+                problems.append(f"tensor {name} is {header.get_dtype()}, but the config implies {allowed[0]}")
         if problems:
             more = f"; and {len(problems) - 4} more" if len(problems) > 4 else ""
             raise CheckpointError(f"{self.folder}: {'; '.join(problems[:4])}{more}")
+
+    def refuse_tensor(self, name: str, problem: str) -> NoReturn:
+        raise CheckpointError(f"{self.folder}: tensor {name} {problem}")
 
     def tensor(self, name: str) -> Tensor:
         file, key, _ = self._stored[name]
         return file.get_tensor(key)
 
     def reader(self, device: torch.device, dtype: torch.dtype, *, for_packing: bool = False) -> Reader:
-        """Return a reader that converts tensors to `dtype`, apart from FP8 weights and those that need float32.
+        """Return a reader that converts tensors to `dtype`, apart from quantised ones and those that need float32.
 
         `for_packing` leaves 16-bit projections as they are for a float32 model on a CPU, which would narrow them again.
         """
@@ -143,7 +148,8 @@ class ModelFiles:
         def read(name: str) -> Tensor:
             tensor = self.tensor(name)
             is_kept = keeps_16_bits and tensor.element_size() == 2 and name.endswith(_PROJECTION_SUFFIXES)
-            if is_kept or tensor.element_size() == 1 or name in _INTEGER_TENSORS:
+            is_quantized = tensor.element_size() == 1 or tensor.dtype == torch.int32
+            if is_kept or is_quantized or name in _INTEGER_TENSORS:
                 return tensor.to(device)
             return tensor.to(device, torch.float32 if name.endswith(_FLOAT32_SUFFIXES) else dtype)
 

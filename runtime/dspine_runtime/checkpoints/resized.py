@@ -1,6 +1,5 @@
 """A block drafter's files, presented with the vocabulary of a fine-tune that has added tokens."""
 
-from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from torch import Tensor
 from dspine_runtime.config.decoder import Shapes
 from dspine_runtime.models.drafters.registry import read_block_config
 
-from .files import ModelFiles
+from .files import Dtypes, ModelFiles
 
 # Outside these multiples of the drafter's vocabulary, the target is taken to be another model. Adding tokens can shrink
 # a vocabulary, because resizing it to the tokenizer's length drops the rows of padding.
@@ -50,7 +49,7 @@ class ResizedFiles(ModelFiles):
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def check(self, required: Shapes, optional: Shapes, fp8: Collection[str] = ()) -> None:
+    def check(self, required: Shapes, optional: Shapes, dtypes: Dtypes | None = None) -> None:
         self._files.check(self._saved.tensor_shapes(), self._saved.optional_shapes())
 
     def tensor(self, name: str) -> Tensor:

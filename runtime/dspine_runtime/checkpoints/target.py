@@ -9,12 +9,14 @@ import torch
 from dspine_runtime.config.decoder import EMBEDDING, HEAD, DecoderConfig, Shapes
 from dspine_runtime.config.defaults import with_defaults
 from dspine_runtime.config.keys import check_target_keys
+from dspine_runtime.config.quantization import read_quantization
 from dspine_runtime.models.causal_lm import CausalLM
 from dspine_runtime.models.registry import ARCHITECTURES, model_class
 from dspine_runtime.text.tokenizer import Tokenizer, find_file
 from dspine_runtime.utils.json_config import Settings
 
 from .files import ModelFiles
+from .quantized import check_quantized
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class TargetConfig:
             config.forbid("quantization_config")
             text.forbid("quantization_config")
         decoder = family.read_config(text)
+        if stored := read_quantization(config) or read_quantization(text):
+            decoder = replace(decoder, quantization=stored.kind, stored=stored)
         check_target_keys(config, family.extra_keys)
         tied = any(section.get("tie_word_embeddings", bool, False) for section in (config, text))
         max_positions = max(text.positive("max_position_embeddings"), decoder.rope.extended_length)
@@ -85,10 +89,10 @@ class TargetCheckpoint:
         optional = {HEAD: required[EMBEDDING]}
         for layer in range(decoder.layers):  # Old versions of Transformers saved the RoPE frequencies.
             optional[f"model.layers.{layer}.self_attn.rotary_emb.inv_freq"] = (decoder.head_dim // 2,)
-        fp8_weights = [name for name in required if decoder.stored and name.endswith("_proj.weight")]
-        for name in fp8_weights:  # Activations are never quantised, so their scales are not used.
-            optional[name.removesuffix("weight") + "input_scale"] = (1,)
-        self.files.check(required, optional, set(fp8_weights))
+        if decoder.stored:
+            check_quantized(self.files, decoder.stored, required, optional)
+        else:
+            self.files.check(required, optional)
 
     @property
     def declared_dtype(self) -> torch.dtype:

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from dspine_plugins.quantization import Quantization
+from dspine_plugins.quantization import Quantization, input_multiple
 from dspine_runtime.utils.json_config import Settings
 
-from .fp8 import StoredFp8, read_fp8
 from .gdn import GDNConfig
 from .moe import MoEConfig
 from .rope import Rope, read_rope
+from .stored_format import StoredFormat
 
 Shapes = Mapping[str, tuple[int, ...]]
 """The shapes of a checkpoint's tensors, by name."""
@@ -40,24 +40,28 @@ class DecoderConfig:
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     quantization: Quantization | None = None  # The projections run with weights of this type.
-    stored: StoredFp8 | None = None  # The checkpoint's projections are already quantised, in this format.
+    stored: StoredFormat | None = None  # The checkpoint has projections that are already quantised, in this format.
 
     def quantized(self, kind: Quantization) -> "DecoderConfig":
-        if not self.can_quantize:
-            raise ValueError(f"{kind} weights need projections whose input sizes are multiples of 4")
+        multiple = input_multiple(kind)
+        if not self._inputs_are_multiples_of(multiple):
+            raise ValueError(f"{kind} weights need projections whose input sizes are multiples of {multiple}")
         if self.stored and kind != self.quantization:
-            raise ValueError(f"quantization {kind} cannot be applied to a checkpoint that is stored in FP8")
+            raise ValueError(f"quantization {kind} cannot be applied to a checkpoint stored in {self.stored.kind}")
         return replace(self, quantization=kind)
 
     @property
     def can_quantize(self) -> bool:
-        """Quantised weights are packed four to an int32, so each projection's input size must be a multiple of 4."""
+        """Whether the projections can have 8-bit weights."""
+        return self._inputs_are_multiples_of(input_multiple("int8"))
+
+    def _inputs_are_multiples_of(self, multiple: int) -> bool:
         input_sizes = [self.hidden, self.intermediate, self.heads * self.head_dim]
         if self.gdn:
             input_sizes.append(self.gdn.sizes.values)
         if self.moe:
             input_sizes.append(self.moe.intermediate)
-        return all(size % 4 == 0 for size in input_sizes)
+        return all(size % multiple == 0 for size in input_sizes)
 
     @property
     def layers(self) -> int:
@@ -78,7 +82,7 @@ class DecoderConfig:
         return 2, self.kv_heads, self.head_dim
 
     def tensor_shapes(self, prefix: str) -> dict[str, tuple[int, ...]]:
-        """Every tensor that a checkpoint must hold for the layers and the final norm."""
+        """Every tensor that an unquantised checkpoint must hold for the layers and the final norm."""
         shapes = {}
         for index in range(self.layers):
             for name, shape in self.layer_shapes(index).items():
@@ -136,8 +140,6 @@ class DecoderConfig:
         shapes: dict[str, tuple[int, ...]] = {f"{path}.weight": (outputs, inputs)}
         if name in self.biased:
             shapes[f"{path}.bias"] = (outputs,)
-        if self.stored:
-            shapes[f"{path}.{self.stored.scale_name}"] = self.stored.scale_shape(outputs, inputs)
         return shapes
 
 
@@ -171,7 +173,6 @@ def read_decoder(
         biased += ["q", "k", "v", "o"]
     if config.get("mlp_bias", bool, False):
         biased += ["gate", "up", "down"]
-    stored = read_fp8(config, (hidden, intermediate, heads * head_dim, *([moe.intermediate] if moe else [])))
     return DecoderConfig(
         vocabulary=config.positive("vocab_size"),
         hidden=hidden,
@@ -184,8 +185,6 @@ def read_decoder(
         windows=windows or _read_windows(config),
         biased=tuple(biased),
         moe=moe,
-        quantization="fp8" if stored else None,
-        stored=stored,
     )
 
 

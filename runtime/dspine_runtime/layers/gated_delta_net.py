@@ -34,7 +34,8 @@ class GatedDeltaNet(nn.Module):
         super().__init__()
         self.sizes = sizes
         self.eps = weights.config.eps
-        self.project = weights.linear("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
+        # Quantised checkpoints often leave the two narrow projections unquantised.
+        self.project = weights.linear_in_parts(("in_proj_qkv", "in_proj_z"), ("in_proj_b", "in_proj_a"))
         self.out = weights.linear("out_proj")
         self.conv = frozen(weights.tensor("conv1d.weight")[:, 0])
         self.norm = frozen(weights.tensor("norm.weight"))

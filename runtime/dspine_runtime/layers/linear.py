@@ -77,6 +77,17 @@ class LMHead(Linear):
         return self.run_fused(linear_logits, x) if self.fused else super().forward(x)
 
 
+class ConcatenatedLinear(nn.Module):
+    """Layers of the same input whose weights have different formats. Their outputs are joined end to end."""
+
+    def __init__(self, parts: Sequence[Linear]) -> None:
+        super().__init__()
+        self.parts = nn.ModuleList(parts)
+
+    def forward(self, x: Normed) -> Tensor:
+        return torch.cat([part(x) for part in self.parts], -1)
+
+
 def pack_weights(model: nn.Module, dtype: torch.dtype) -> None:
     """Prepare a model's linear layers for inference on their device. On the CPU, it cannot be traced afterwards."""
     for module in model.modules():

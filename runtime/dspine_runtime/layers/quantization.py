@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dspine_plugins.gemm import DEFAULT_TILING, linear
-from dspine_plugins.panel_gemm import panel_in_features, panel_linear, to_panels
+from dspine_plugins.panel_gemm import INT4_PANELS, panel_in_features, panel_linear, to_panels
 from dspine_plugins.quantization import Quantization, dequantize, quantize
 from dspine_runtime.utils.device import cpu_multiplies_bfloat16
 
@@ -94,7 +94,7 @@ class DenseMatrix(WeightMatrix):
 
 
 class PanelMatrix(WeightMatrix):
-    """Weights of 32, 16 or 8 bits in the panels of our CPU kernel, and their float32 scales."""
+    """Weights of 32, 16, 8 or 4 bits in the panels of our CPU kernel, and their float32 scales."""
 
     @classmethod
     def from_rows(cls, weight: Tensor, scales: Tensor) -> Self:
@@ -133,7 +133,7 @@ class OneDnnMatrix(WeightMatrix):
 
 
 class QuantizedMatrix(WeightMatrix):
-    """Weights of one byte each, packed four to an int32, and their float32 scales."""
+    """Weights of 8 or 4 bits, packed into int32 words, and their float32 scales."""
 
     quantization: ClassVar[Quantization]
 
@@ -167,7 +167,7 @@ class Fp8Matrix(QuantizedMatrix):
 
 
 class Int8Matrix(QuantizedMatrix):
-    """Symmetric int8 weights, with a scale for each row."""
+    """Symmetric int8 weights, with a scale for each row or for each 128 inputs of a row."""
 
     quantization = "int8"
 
@@ -180,7 +180,21 @@ class Int8Matrix(QuantizedMatrix):
         return super().to_dense(torch.bfloat16 if cpu_multiplies_bfloat16() else dtype)
 
 
-_QUANTIZED_FORMATS: dict[Quantization, type[QuantizedMatrix]] = {"fp8": Fp8Matrix, "int8": Int8Matrix}
+class Int4Matrix(QuantizedMatrix):
+    """4-bit weights, with a scale and a zero point for each group of inputs. `dspine_plugins.int4` has the layout."""
+
+    quantization = "int4"
+
+    @property
+    def in_features(self) -> int:
+        return 8 * self.weight.shape[1]
+
+    def to_panels(self) -> PanelMatrix:
+        packed_weight, scales = self.tensors
+        return PanelMatrix.from_rows(packed_weight.view(INT4_PANELS), scales)
+
+
+_QUANTIZED_FORMATS = {each.quantization: each for each in (Fp8Matrix, Int8Matrix, Int4Matrix)}
 
 
 def as_matrix(weight: Tensor, quantization: Quantization | None) -> WeightMatrix:

@@ -1,6 +1,7 @@
 """Turning a checkpoint's tensors into the weights of layers."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor
 
 from dspine_runtime.config.decoder import DecoderConfig
 
-from .linear import Linear, frozen
-from .quantization import Fp8Matrix, WeightMatrix, as_matrix
+from .linear import ConcatenatedLinear, Linear, frozen
+from .quantization import DenseMatrix, WeightMatrix, as_matrix
+from .stored_weights import read_quantized
 
 Reader = Callable[[str], Tensor]
 """Returns a checkpoint's tensor by name, on the model's device, and in its dtype unless it is about to be packed."""
@@ -48,18 +50,38 @@ class WeightLoader(NamedTuple):
             bias = torch.cat([self.tensor(f"{module}.bias") for module in modules])
         return Linear(matrix.packed(self.pack_for) if self.pack_for else matrix, bias)
 
+    def linear_in_parts(self, *parts: Sequence[str]) -> Linear | ConcatenatedLinear:
+        """Fuse projections as `linear` does, unless the checkpoint quantises only some of the `parts`."""
+        if len({self._is_stored_quantized(part[0]) for part in parts}) == 1:
+            return self.linear(*itertools.chain(*parts))
+        return ConcatenatedLinear([self.linear(*part) for part in parts])
+
     def matrix(self, *modules: str) -> WeightMatrix:
-        """Return the weights of projections of the same input, as one matrix that is not yet packed."""
+        """Return the weights of projections of the same input, as one matrix that is not yet packed.
+
+        If the checkpoint quantises only some of them, those are dequantised.
+        """
         parts = [self._matrix(module) for module in modules]
+        dense = [part for part in parts if part.quantization is None]
+        if 0 < len(dense) < len(parts):
+            dtype = self.pack_for or dense[0].weight.dtype
+            return DenseMatrix(torch.cat([part.to_dense(dtype).to(dtype) for part in parts]))
         return type(parts[0])(*(torch.cat(pieces) for pieces in zip(*(part.tensors for part in parts))))
 
+    def plain_matrix(self, weight: Tensor) -> WeightMatrix:
+        """Put a plain weight into the model's format. What a quantised checkpoint leaves plain stays so."""
+        return as_matrix(weight, None if self.config.stored else self.config.quantization)
+
     def _matrix(self, module: str) -> WeightMatrix:
-        weight = self.tensor(f"{module}.weight")
-        stored = self.config.stored
-        if stored is None:
-            return as_matrix(weight, self.config.quantization)
-        # The kernel takes a row of scales for each row of weights, so shared scales are repeated.
-        outputs = len(weight)
-        scales = self.tensor(f"{module}.{stored.scale_name}")
-        scales = scales.view(len(scales), -1).repeat_interleave(stored.rows_per_scale(outputs), 0)
-        return Fp8Matrix(weight.view(torch.int32), scales[:outputs])
+        if self.config.stored and self._is_stored_quantized(module):
+            return read_quantized(self.read, self.prefix + module, self.config.stored)
+        return self.plain_matrix(self.tensor(f"{module}.weight"))
+
+    def _is_stored_quantized(self, module: str) -> bool:
+        if self.config.stored is None:
+            return False
+        try:
+            self.tensor(f"{module}.{self.config.stored.scale_name}")
+        except KeyError:
+            return False
+        return True

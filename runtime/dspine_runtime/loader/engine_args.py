@@ -68,7 +68,7 @@ class EngineArgs:
     )
     quantization: str | None = field(
         default=None,
-        metadata=_about("target", "fp8 or int8 quantises the target's weights, which changes its output"),
+        metadata=_about("target", "fp8, int8 or int4 quantises the target's weights, which changes its output"),
     )
     batch_invariant: bool | None = field(
         default=None,

@@ -74,7 +74,7 @@ def load_target(checkpoints: Checkpoints, options: ResolvedArgs) -> CausalLM:
     with make_current(options.device):
         read = checkpoint.files.reader(options.device, options.dtype, for_packing=True)
         model = checkpoint.config.model_class(config, read, checkpoint.head_name, pack_for=options.gemm_dtype)
-        if options.quantization == "int8":
+        if options.quantization in ("int8", "int4"):
             _quantize_head(model)
         return _prepared(model, options)
 
@@ -153,7 +153,7 @@ class _Loader:
         options = self.options
         config = draft.config.at(options.drafting.draft_precision)
         read = draft.files.reader(options.device, options.dtype)
-        exact_head = None if target.config.quantization == "int8" else target.head.matrix
+        exact_head = None if options.quantization in ("int8", "int4") else target.head.matrix
         tables = make_tables(config, read, target.head_matrix, exact_head)
 
         def make_executor(backend: Backend, limits: Limits) -> RoundExecutor:

@@ -1,7 +1,7 @@
 """Checking an engine's options against its checkpoints and the machine, and resolving each `auto` and default."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -84,14 +84,14 @@ def resolve_config(checkpoints: Checkpoints, **options: Any) -> ResolvedArgs:
             raise ValueError(f"backend {backend} needs engines; run dspine-build, and load the bundle that it writes")
         check_engines(bundle, backend, device, dtype, drafting.draft_precision)
     if device.type == "cuda" and args.max_batch_size is None and bundle is None:
-        sizes["max_batch_size"] = gpu_batch_size(checkpoints, dtype, bool(quantization), drafting.shapes, device)
+        sizes["max_batch_size"] = gpu_batch_size(checkpoints, dtype, quantization, drafting.shapes, device)
     required = bool(args.batch_invariant)
     return ResolvedArgs(device, dtype, quantization, invariant, required, backend, drafting, sizes, remote)
 
 
 def check_quantization(name: str) -> Quantization:
-    check_choice("quantization", name, ("fp8", "int8"))
-    return "fp8" if name == "fp8" else "int8"
+    check_choice("quantization", name, ("fp8", "int8", "int4"))
+    return cast(Quantization, name)
 
 
 def _batch_invariant(asked: bool | None, device: torch.device) -> bool:

@@ -20,7 +20,6 @@ class Qwen3_5ForCausalLM(CausalLM):
 
     model_type = "qwen3_5_text"
     transformers_config = "Qwen3_5TextConfig"
-    loads_fp8 = False
 
     @classmethod
     def read_config(cls, config: Settings) -> DecoderConfig:

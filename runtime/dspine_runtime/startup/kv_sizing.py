@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from dspine_plugins.accept import MAX_NODES
+from dspine_plugins.int4 import default_group_size
 from dspine_plugins.panel_gemm import panel_linear
-from dspine_plugins.quantization import QUANTIZED_DTYPES
+from dspine_plugins.quantization import Quantization
 from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_runtime.checkpoints.target import TargetCheckpoint
 from dspine_runtime.config.decoder import DecoderConfig
@@ -44,10 +45,21 @@ def usable_gpu_bytes(free: int) -> float:
     return min(GPU_SHARE * free, free - min(DRIVER_BYTES, free / 2))
 
 
-def weight_bytes(checkpoint: TargetCheckpoint, config: DecoderConfig, dtype: torch.dtype, kept_as: torch.dtype) -> int:
-    """The layers' matrices are `kept_as` one dtype. The embedding and an untied head stay in the model's `dtype`."""
+def weight_bytes(checkpoint: TargetCheckpoint, dtype: torch.dtype, kept_as: torch.dtype | Quantization) -> int:
+    """The layers' matrices are `kept_as` one type. The embedding and an untied head stay in the model's `dtype`."""
+    config = checkpoint.config.decoder
     table_weights = (1 if checkpoint.config.tied else 2) * config.vocabulary * config.hidden
-    return _layer_weights(config) * kept_as.itemsize + table_weights * dtype.itemsize
+    return int(_layer_weights(config) * _bytes_per_weight(config, kept_as)) + table_weights * dtype.itemsize
+
+
+def _bytes_per_weight(config: DecoderConfig, kept_as: torch.dtype | Quantization) -> float:
+    """Only the scales of int4 weights are numerous enough to count."""
+    if isinstance(kept_as, torch.dtype):
+        return kept_as.itemsize
+    if kept_as != "int4":
+        return 1
+    group_size = (config.stored.group_size or config.hidden) if config.stored else default_group_size(config.hidden)
+    return 1 / 2 + torch.float32.itemsize / group_size
 
 
 def _layer_weights(config: DecoderConfig) -> int:
@@ -55,12 +67,15 @@ def _layer_weights(config: DecoderConfig) -> int:
 
 
 def gpu_batch_size(
-    checkpoints: Checkpoints, dtype: torch.dtype, quantized: bool, shapes: RoundShapes, device: torch.device
+    checkpoints: Checkpoints,
+    dtype: torch.dtype,
+    quantization: Quantization | None,
+    shapes: RoundShapes,
+    device: torch.device,
 ) -> int:
     """The default `max_batch_size` on a GPU, which is as many typical requests as fit in the free memory."""
     config = checkpoints.target.config.decoder
-    kept_as = torch.int8 if quantized or config.quantization else dtype
-    weights = weight_bytes(checkpoints.target, config, dtype, kept_as)
+    weights = weight_bytes(checkpoints.target, dtype, quantization or config.quantization or dtype)
     if checkpoints.draft:
         weights += _layer_weights(checkpoints.draft.config.decoder) * dtype.itemsize
     torch.cuda.empty_cache()
@@ -86,14 +101,14 @@ def check_fits(
     """Refuse a model that is too large before it is read. On a CPU, the process would be killed with no message."""
     total = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else host_memory()
     has_cpu_kernels = device.type == "cpu" and gemm_dtype == torch.float32 and panel_linear.cpu_kernel is not None
-    kept_as = checkpoint.declared_dtype if has_cpu_kernels and dtype == torch.float32 else dtype
-    if config.quantization and (has_cpu_kernels or device.type == "cuda"):
-        kept_as = QUANTIZED_DTYPES[config.quantization]
-    needed = weight_bytes(checkpoint, config, dtype, kept_as)
+    dense_dtype = checkpoint.declared_dtype if has_cpu_kernels and dtype == torch.float32 else dtype
+    quantization = config.quantization if has_cpu_kernels or device.type == "cuda" else None
+    needed = weight_bytes(checkpoint, dtype, quantization or dense_dtype)
     if device.type == "cpu":  # A CPU also has a packed copy of the head.
-        needed += config.vocabulary * config.hidden * kept_as.itemsize
+        needed += config.vocabulary * config.hidden * dense_dtype.itemsize
     if needed > total:
-        sizes = f"{needed / 1e9:.0f} GB in {dtype_name(kept_as)}, and {device} has {total / 1e9:.0f}"
+        kept_as = quantization or dtype_name(dense_dtype)
+        sizes = f"{needed / 1e9:.0f} GB in {kept_as}, and {device} has {total / 1e9:.0f}"
         raise ValueError(f"the model's weights need {sizes}; use a smaller dtype or quantization, or a smaller model")
 
 

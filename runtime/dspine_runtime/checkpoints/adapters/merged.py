@@ -2,14 +2,13 @@
 
 import hashlib
 import json
-from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from dspine_runtime.checkpoints.files import ModelFiles
+from dspine_runtime.checkpoints.files import Dtypes, ModelFiles
 from dspine_runtime.checkpoints.target import TargetCheckpoint
 from dspine_runtime.config.decoder import EMBEDDING, HEAD, Shapes
 from dspine_runtime.utils.errors import CheckpointError
@@ -48,7 +47,7 @@ class MergedFiles(ModelFiles):
         may_be_untied = name == HEAD and any(map(self.adapter.changes, _TOKEN_TABLES))
         return may_be_untied or super().__contains__(name)
 
-    def check(self, required: Shapes, optional: Shapes, fp8: Collection[str] = ()) -> None:
+    def check(self, required: Shapes, optional: Shapes, dtypes: Dtypes | None = None) -> None:
         self._base.check_weights()
         self.adapter.check_against({HEAD: required[EMBEDDING], **required})
         if self._vocabulary == self._base.config.decoder.vocabulary:

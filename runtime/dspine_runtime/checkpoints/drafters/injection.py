@@ -1,13 +1,12 @@
 """DSpine's tensors as SpecForge and speculators name them, presented under their official names."""
 
-from collections.abc import Collection
 from functools import cached_property
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from dspine_runtime.checkpoints.files import ModelFiles
+from dspine_runtime.checkpoints.files import Dtypes, ModelFiles
 from dspine_runtime.config.decoder import Shapes
 from dspine_runtime.config.drafters.dspine import BRIDGE, VERSIONS, DSpineConfig
 
@@ -18,7 +17,7 @@ class InjectionFiles(ModelFiles):
     saved_codebook: ClassVar[str]
     saved_gate_bias: ClassVar[str]
 
-    def check(self, required: Shapes, optional: Shapes, fp8: Collection[str] = ()) -> None:
+    def check(self, required: Shapes, optional: Shapes, dtypes: Dtypes | None = None) -> None:
         shapes = {name: shape for name, shape in required.items() if not name.startswith(BRIDGE)}
         shapes |= {saved_name: required[name] for name, saved_name in self._renamed.items()}
         shapes |= {part: required[name][1:] for name, parts in self._stacked.items() for part in parts}

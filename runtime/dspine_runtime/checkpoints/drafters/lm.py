@@ -21,7 +21,7 @@ class LMDraftConfig:
     candidates: int = 8  # The number of tokens that are proposed for each position.
 
     def at(self, precision: str | None) -> Self:
-        """Return the config for running at a `draft_precision`. Weights that are stored in FP8 stay in FP8."""
+        """Return the config for running at a `draft_precision`. Weights that are stored quantised keep their format."""
         if precision == "int8" and not self.decoder.stored:
             return replace(self, decoder=self.decoder.quantized("int8"))
         return self

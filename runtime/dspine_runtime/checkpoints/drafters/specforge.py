@@ -1,8 +1,6 @@
 """DSpine drafters as the SpecForge trainer saves them, presented in the official format."""
 
-from collections.abc import Collection
-
-from dspine_runtime.checkpoints.files import ModelFiles, Source
+from dspine_runtime.checkpoints.files import Dtypes, ModelFiles, Source
 from dspine_runtime.config.decoder import Shapes
 from dspine_runtime.config.drafters.dspine import official_options
 from dspine_runtime.utils.errors import CheckpointError
@@ -31,7 +29,7 @@ class SpecForgeFiles(InjectionFiles):
         options |= self.config.get("dflash_config", dict, {})
         self.config = self.config.with_values(self.config.values | {"dflash_config": options})
 
-    def check(self, required: Shapes, optional: Shapes, fp8: Collection[str] = ()) -> None:
+    def check(self, required: Shapes, optional: Shapes, dtypes: Dtypes | None = None) -> None:
         super().check({**required, "transfer_ready": ()}, {})
         if not self.tensor("transfer_ready"):
             raise CheckpointError(f"{self.folder}: transfer_ready is false, so this drafter was never trained")

@@ -1,8 +1,6 @@
 """Block drafters as vLLM's speculators library saves them, each presented in its family's own format."""
 
-from collections.abc import Collection
-
-from dspine_runtime.checkpoints.files import ModelFiles, Source
+from dspine_runtime.checkpoints.files import Dtypes, ModelFiles, Source
 from dspine_runtime.config.decoder import Shapes
 from dspine_runtime.config.drafters.dspark import target_copies
 from dspine_runtime.config.drafters.speculators import translate_speculators
@@ -19,7 +17,7 @@ class SpeculatorsFiles(ModelFiles):
         super().__init__(source)
         self.config = translate_speculators(self.config)
 
-    def check(self, required: Shapes, optional: Shapes, fp8: Collection[str] = ()) -> None:
+    def check(self, required: Shapes, optional: Shapes, dtypes: Dtypes | None = None) -> None:
         """Some releases also save the target's tensors that training reads. The target's own are used instead."""
         config = read_block_config(self.config)
         hidden = config.decoder.hidden
