@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from gguf_conversion import write_gguf
 from llama_server import (
     ATTENTION_SETTINGS,
     WEIGHTS,
@@ -26,7 +27,6 @@ from llama_server import (
     llama_server,
     ms_per_token,
     print_markdown_table,
-    write_gguf,
 )
 
 from dspine_runtime.checkpoints.pair import Checkpoints
@@ -111,7 +111,9 @@ def parse_loads(text: str) -> list[Load]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("program", help="llama-server, built for this CPU")
-    parser.add_argument("--model", default=TARGET, help="a SmolLM2 model (default: the default target)")
+    parser.add_argument(
+        "--model", default=TARGET, help="SmolLM2 or Granite MoE (default: the default target)"
+    )
     parser.add_argument("--loads", type=parse_loads, default="1x128,1x4096,8x32,32x32", help="default: %(default)s")
     parser.add_argument("--weights", nargs="+", choices=WEIGHTS, default=[*WEIGHTS], help="llama.cpp's (default: all)")
     parser.add_argument(

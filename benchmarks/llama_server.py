@@ -1,7 +1,6 @@
-"""llama.cpp as a benchmark's peer: converting a model for it, starting its server, and checking its build."""
+"""llama.cpp as a benchmark's peer: starting its server, and checking its build."""
 
 import contextlib
-import json
 import re
 import socket
 import subprocess
@@ -11,11 +10,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import gguf
 import torch
 import urllib3
 
-from dspine_runtime.checkpoints.pair import Checkpoints
 from dspine_trt import LLM, SamplingParams
 
 START_SECONDS = 60
@@ -47,44 +44,6 @@ class Answer(NamedTuple):
 
 Generate = Callable[[Sequence[list[int]], int, bool], list[Answer]]
 """It takes the prompts, the most tokens of an answer, and whether to ignore end tokens."""
-
-
-def write_gguf(path: Path, weights: str, model: str) -> int:
-    """Write a SmolLM2 model with matrices of the type `weights`, and return the bytes of its tensors."""
-    checkpoint = Checkpoints.open(model, None).target
-    config = checkpoint.config.decoder
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(checkpoint.config.max_positions)
-    writer.add_embedding_length(config.hidden)
-    writer.add_block_count(config.layers)
-    writer.add_feed_forward_length(config.intermediate)
-    writer.add_head_count(config.heads)
-    writer.add_head_count_kv(config.kv_heads)
-    writer.add_layer_norm_rms_eps(config.eps)
-    writer.add_rope_freq_base(checkpoint.files.config.get("rope_theta", float))
-
-    bpe = json.loads((checkpoint.files.folder / "tokenizer.json").read_bytes())["model"]
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(sorted(bpe["vocab"], key=bpe["vocab"].get))
-    writer.add_token_merges([merge if isinstance(merge, str) else " ".join(merge) for merge in bpe["merges"]])
-    writer.add_eos_token_id(checkpoint.end_tokens[0])
-
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers)
-    total_bytes = 0
-    for name in checkpoint.config.tensor_shapes():
-        tensor = checkpoint.files.tensor(name).float()
-        if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp's RoPE pairs adjacent channels.
-            tensor = tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        kind = gguf.GGMLQuantizationType[weights if tensor.dim() == 2 else "F32"]
-        data = gguf.quantize(tensor.contiguous().numpy(), kind)
-        writer.add_tensor(names.get_name(name, (".weight",)), data, raw_dtype=kind)
-        total_bytes += data.nbytes
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return total_bytes
 
 
 class LlamaServer(NamedTuple):

@@ -9,6 +9,7 @@ from torch import nn
 
 from dspine_runtime.core.round_shapes import RoundShape
 from dspine_runtime.engine.core import EngineCore
+from dspine_runtime.layers.moe import MixtureOfExperts
 from dspine_runtime.models.causal_lm import CausalLM
 from dspine_runtime.planner.profile_run import dummy_requests
 from dspine_runtime.spec_decode.block_drafter import BlockDrafter
@@ -86,8 +87,9 @@ def bytes_read(engine: EngineCore, num_requests: int, context: int, drafting_fra
 
 
 def weight_bytes(model: CausalLM) -> int:
-    """Return the bytes of the weights that every forward pass reads, which excludes the embedding table."""
-    return size_of([*model.layers.parameters(), *model.head.matrix.tensors])
+    """Return the bytes of the weights that one token reads, which excludes the embedding and the idle experts."""
+    total = size_of([*model.layers.parameters(), *model.head.matrix.tensors])
+    return total - sum(layer.mlp.idle_bytes for layer in model.layers if isinstance(layer.mlp, MixtureOfExperts))
 
 
 def _parameter_bytes(graph: object) -> int:

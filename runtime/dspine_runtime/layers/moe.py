@@ -35,6 +35,12 @@ class MixtureOfExperts(nn.Module):
         self.gate_up, self.gate_up_scales = _stack(gate_ups, packs)
         self.down, self.down_scales = _stack(downs, packs)
 
+    @property
+    def idle_bytes(self) -> int:
+        """The size of the experts that one token does not read."""
+        expert_bytes = sum(stack[0].nbytes for stack in self.parameters(recurse=False))
+        return (self.config.experts - self.config.top_k) * expert_bytes
+
     def forward(self, x: Normed) -> Tensor:
         moe = self.config
         router_logits = self.router.forward(x)
