@@ -49,6 +49,7 @@ from dspine_trt.bench.stages import time_stage
 
 SHAPES = "qwen3-8b"
 HYBRID = "qwen3.8-27b"
+EXPERTS = ("qwen3-30b-a3b", "qwen3.5-35b-a3b")
 CONTEXT = 1024
 LONG = 16384
 BATCH = 32
@@ -139,6 +140,15 @@ def hybrid_round(output: Path) -> None:
     read = pair.draft.files.reader(device, torch.bfloat16)
     tables = make_tables(pair.draft.config.at("int8"), read, matrix)
     show("its tables", (size_of(tables.inputs) - size_of([matrix])) / 1e9, goal=1.5, unit="GB")
+
+
+def expert_rounds(output: Path) -> None:
+    """Random routers spread a tree's tokens evenly, so they wake more experts than trained ones would."""
+    for shapes in EXPERTS:
+        report = run_benchmark(["off", "tree"], [(1, CONTEXT)], output / f"{shapes}.json", shapes, max_draft_tokens=15)
+        plain, tree = report.results
+        show(f"{shapes}, plain step", 1000 * plain.time_per_round)
+        show(f"{shapes}, round of 16 tokens", 1000 * tree.time_per_round)
 
 
 def idle_fraction(engine: EngineCore, device: torch.device) -> float:
@@ -254,7 +264,10 @@ def overheads(output: Path) -> None:
     drafter_passes(engine, pair.draft.files, options)
 
 
-PARTS = {part.__name__: part for part in (whole_rounds, under_load, transformers, overheads, fp8_round, hybrid_round)}
+PARTS = {
+    part.__name__: part
+    for part in (whole_rounds, under_load, transformers, overheads, fp8_round, hybrid_round, expert_rounds)
+}
 
 
 def main(output: Path, names: Sequence[str] = ()) -> None:

@@ -195,9 +195,7 @@ if __name__ == "__main__":
     parser.add_argument("program", help="llama-server, built for this CPU")
     parser.add_argument("prompts", nargs="+", type=prompt_files, help="JSON Lines files, or folders of them")
     parser.add_argument("--limit", type=int, default=10, help="how many prompts to take from each file (default: 10)")
-    parser.add_argument(
-        "--model", default=TARGET, help="SmolLM2 or Granite MoE (default: the default target)"
-    )
+    parser.add_argument("--model", default=TARGET, help="SmolLM2 or Granite MoE (default: the default target)")
     arguments = parser.parse_args()
     if arguments.limit < 1:
         parser.error("--limit must be at least 1")

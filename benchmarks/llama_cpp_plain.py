@@ -111,9 +111,7 @@ def parse_loads(text: str) -> list[Load]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("program", help="llama-server, built for this CPU")
-    parser.add_argument(
-        "--model", default=TARGET, help="SmolLM2 or Granite MoE (default: the default target)"
-    )
+    parser.add_argument("--model", default=TARGET, help="SmolLM2 or Granite MoE (default: the default target)")
     parser.add_argument("--loads", type=parse_loads, default="1x128,1x4096,8x32,32x32", help="default: %(default)s")
     parser.add_argument("--weights", nargs="+", choices=WEIGHTS, default=[*WEIGHTS], help="llama.cpp's (default: all)")
     parser.add_argument(

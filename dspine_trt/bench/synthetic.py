@@ -120,8 +120,8 @@ class ForcedTreeBuilder(TreeBuilder):
         stride = 2 if len(node) > 2 * _ACCEPTED_DRAFTS else 1
         depth = node // stride
         is_on_path = (node % stride == 0) & (depth <= min(_ACCEPTED_DRAFTS, self.depth))
-        # A node off the path is a child of the anchor that repeats the anchor's token, so it is always rejected.
-        self._token_offsets = depth.where(is_on_path, 0)
+        # A node off the path is a wrong child of the anchor. Each has its own token, so that it wakes other experts.
+        self._token_offsets = depth.where(is_on_path, node + _ACCEPTED_DRAFTS)
         self._parents = (node - stride).clamp(min=0).where(is_on_path, 0)
 
     def build(self, state: RequestStates, batch: Batch, *args: Any, **kwargs: Any) -> Tree:

@@ -38,6 +38,30 @@ _HYBRID_LAYERS: Config = {
     "linear_value_head_dim": 128,
     "linear_conv_kernel_dim": 4,
 }
+_QWEN3_30B_LAYER: Config = _QWEN3_8B_LAYER | {"hidden_size": 2048, "intermediate_size": 6144, "num_key_value_heads": 4}
+_EXPERT_LAYERS: Config = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 48,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+
+_QWEN3_5_35B: Config = _QWEN3_8_27B | {"hidden_size": 2048, "intermediate_size": 6144}
+_HYBRID_EXPERT_LAYERS: Config = _HYBRID_LAYERS | {
+    "architectures": ["Qwen3_5MoeForCausalLM"],
+    "model_type": "qwen3_5_moe_text",
+    "num_hidden_layers": 40,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 32,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
 _WINDOW: Config = {"layer_types": ["sliding_attention"] * 5, "use_sliding_window": True, "sliding_window": 8192}
 
 
@@ -70,12 +94,24 @@ SHAPES: dict[str, tuple[Config, Config]] = {
         _QWEN3_8_27B | _HYBRID_LAYERS,
         _QWEN3_8B_LAYER | _QWEN3_8_27B | _WINDOW | _dspine(64, [1, 16, 31, 46, 61], 248070),
     ),
+    "qwen3-30b-a3b": (
+        _QWEN3_30B_LAYER | _EXPERT_LAYERS,
+        _QWEN3_30B_LAYER | _dspine(48, [1, 12, 23, 34, 45], 151669),
+    ),
+    "qwen3.5-35b-a3b": (
+        _QWEN3_5_35B | _HYBRID_EXPERT_LAYERS,
+        _QWEN3_30B_LAYER | _QWEN3_5_35B | _dspine(40, [1, 10, 19, 28, 37], 248070),
+    ),
 }
-"""Maps each pair's name to the configs of its target and its drafter."""
+"""Maps each pair's name to the configs of its target and its drafter.
+
+No DSpine drafter is published for the mixtures of experts. Theirs have the 8B's layout at the target's width.
+"""
 
 _SMALL: Config = {"vocab_size": 1024, "hidden_size": 256, "intermediate_size": 512, "max_position_embeddings": 512}
 _FEW_HEADS: Config = {"num_attention_heads": 4, "num_key_value_heads": 2}
 _FEW_LAYERS: Config = {"num_hidden_layers": 4, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+_FEW_EXPERTS: Config = {"num_experts": 16, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
 _SMALL_LAYER: Config = _QWEN3_8B_LAYER | _SMALL | _FEW_HEADS
 _SMALL_DRAFTER: Config = _SMALL_LAYER | _dspine(4, [0, 2], 1023)
 SMALL_PAIRS = {
@@ -83,6 +119,9 @@ SMALL_PAIRS = {
         _SMALL_LAYER | {"architectures": ["Qwen3ForCausalLM"], "num_hidden_layers": 4},
         _SMALL_DRAFTER,
     ),
-    "a small random hybrid": (_QWEN3_8_27B | _HYBRID_LAYERS | _SMALL | _FEW_HEADS | _FEW_LAYERS, _SMALL_DRAFTER),
+    "a small random hybrid": (
+        _QWEN3_5_35B | _HYBRID_EXPERT_LAYERS | _SMALL | _FEW_HEADS | _FEW_LAYERS | _FEW_EXPERTS,
+        _SMALL_DRAFTER,
+    ),
 }
 """Pairs that load in a moment, and between them use every kind of layer."""

@@ -6,6 +6,7 @@ from benchmarks import gpu_targets
 from dspine_runtime.executor.round import RoundExecutor
 from dspine_trt.bench import machine, workload
 from dspine_trt.tools import published_shapes
+from tests.runtime.models.test_causal_lm import EXPERTS
 from tests.support.hybrid import LAYERS
 from tests.support.kit import ACCEPTED, DRAFTER, TARGET, asked, with_thinking
 
@@ -25,6 +26,9 @@ def tiny_shapes(monkeypatch):
     monkeypatch.setitem(published_shapes.SHAPES, "tiny", configs)
     hybrid = LAYERS | {"architectures": ["Qwen3_5ForCausalLM"], "rms_norm_eps": 1e-6, "rope_theta": 1e6}
     monkeypatch.setitem(published_shapes.SHAPES, "tiny hybrid", (hybrid | {"linear_conv_kernel_dim": 4}, configs[1]))
+    experts = configs[0] | EXPERTS | {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe"}
+    experts.pop("layer_types", None)
+    monkeypatch.setitem(published_shapes.SHAPES, "tiny experts", (experts, configs[1]))
 
 
 def results_in(folder):
@@ -99,6 +103,7 @@ def test_the_script_for_the_gpu_targets_runs_on_tiny_shapes(tiny_shapes, monkeyp
     for name, value in {
         "SHAPES": "tiny",
         "HYBRID": "tiny hybrid",
+        "EXPERTS": ("tiny experts",),
         "CONTEXT": 32,
         "LONG": 300,
         "BATCH": 2,
@@ -111,7 +116,7 @@ def test_the_script_for_the_gpu_targets_runs_on_tiny_shapes(tiny_shapes, monkeyp
     monkeypatch.setattr(gpu_targets, "obstacle", lambda *_: "left out")
     gpu_targets.main(tmp_path)
     out = capsys.readouterr().out
-    assert "27B round" in out and "its tables" in out
+    assert "27B round" in out and "its tables" in out and "tiny experts, round of 16" in out
     assert all(what in out for what in ("plain step", "FP8 target", "all injections", "top-p", "pass, torch backend"))
     for workload_name in ("prefill of 300", "plain step, 4 requests"):
         assert all(f"{workload_name}{way}" in out for way in (" ", ", without invariance", ", Transformers"))

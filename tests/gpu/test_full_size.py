@@ -37,15 +37,16 @@ def start(monkeypatch, no_compiler):
     monkeypatch.setattr("dspine_runtime.loader.load.autotune_gemms", lambda model, device, **options: None)
     monkeypatch.setattr(preparation, "find_variance", lambda executor, shapes: None)
 
-    def start(gigabytes, layers=36, **options):
-        target, draft = SHAPES["qwen3-8b"]
+    def start(gigabytes, layers=None, shapes="qwen3-8b", **options):
+        target, draft = SHAPES[shapes]
+        layers = layers or target["num_hidden_layers"]
         target_layer_ids = draft["dflash_config"] | {"target_layer_ids": [0]} if layers < 36 else draft["dflash_config"]
         configs = (
             target | {"num_hidden_layers": layers},
             draft | {"num_target_layers": layers, "dflash_config": target_layer_ids},
         )
         card = stack.enter_context(emulated_gpu(int(gigabytes * 1e9 - CONTEXT_BYTES), computes=False))
-        pair = random_pair("qwen3-8b", configs)
+        pair = random_pair(shapes, configs)
         return card, load_engine(pair, resolve_config(pair, device="cuda", **options))[0]
 
     with contextlib.ExitStack() as stack:
@@ -134,6 +135,14 @@ def test_a_large_batch_fits_beside_a_useful_cache_with_every_rare_graph_captured
     assert graphs.eager == {}
     assert engine.limits.kv_cache_tokens >= 128 * batch
     assert peak <= card.allocator.capacity - DRIVER_BYTES
+
+
+@pytest.mark.parametrize("shapes", ["qwen3-30b-a3b", "qwen3.5-35b-a3b"])
+def test_a_mixture_of_experts_fits_an_h100_and_every_round_is_captured(start, shapes):
+    _, engine = start(85, shapes=shapes)
+    print(f"batch {engine.limits.max_batch_size}: {engine.limits.kv_cache_tokens} tokens of cache")
+    assert engine.runner.graphs.eager == {}
+    assert engine.limits.kv_cache_tokens >= 32_768
 
 
 def test_a_batch_that_cannot_fit_is_refused_with_the_options_to_lower(start):

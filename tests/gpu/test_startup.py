@@ -32,7 +32,7 @@ ON_THE_GPU = OPERATORS.keys() - {
     "swiglu",
     "add_norm",
 }  # Epilogues of GEMMs replace the last two.
-HYBRID_ONLY = {"gdn_chains", "gdn_trees", "replay_path", "sigmoid_gate", "norm_rope_store"}
+HYBRID_ONLY = {"gdn_chains", "gdn_trees", "replay_path", "sigmoid_gate", "norm_rope_store", "mixture_of_experts"}
 OF_THE_KIT = ON_THE_GPU - HYBRID_ONLY
 
 
@@ -82,7 +82,7 @@ def warnings_of(caplog):
 def hybrid(tmp_path_factory):
     """Its folder, and its answer on the CPU."""
     folder = tmp_path_factory.mktemp("hybrid")
-    save_hybrid(folder)
+    save_hybrid(folder, experts=True)
     with open_kit(folder, None) as llm:
         return folder, ids(llm.generate(PROMPTS[0], SamplingParams(max_tokens=16)))
 

@@ -12,6 +12,7 @@ from dspine_plugins import (
     commit,
     edges,
     embed_block,
+    experts,
     gather,
     gdn,
     gdn_replay,
@@ -45,6 +46,7 @@ from .inputs import (
     commit_case,
     edges_case,
     embed_block_case,
+    experts_case,
     gather_case,
     gdn_case,
     gemm_case,
@@ -155,6 +157,12 @@ CASES = {
         "fp8 blocks": gemm_case((1,), 70, 1152, kind="fp8", groups=9),
         "many tokens": gemm_case((260,), 20, 1100, normed=True, bias=True),
         **{f"tiling {index}": gemm_case((3,), 70, 1101, index, bias=True) for index in range(len(gemm.TILINGS))},
+    },
+    experts.mixture_of_experts: {
+        "shared": experts_case(40, 5, 2, 70, 44, shared=2, normed=True),
+        "one token": experts_case(1, 19, 3, 48, 20, renormalize=False),
+        "many tokens": experts_case(260, 4, 2, 44, 72, kind="int8", normed=True),
+        "fp8 blocks": experts_case(3, 4, 4, 256, 128, kind="fp8", groups=2),
     },
     gemm.linear_logits: {"dense": gemm_case((3,), 272, 96), "int8": gemm_case((3,), 272, 96, kind="int8")},
     gemm_swiglu.linear_swiglu: {

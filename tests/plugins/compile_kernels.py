@@ -81,7 +81,11 @@ def sample_with_a_grammar(state):
 def run_passes():
     trees, rows, blocks = (full_size_executor("meta", fp8=kind) for kind in (None, "rows", "blocks"))
     hybrid = full_size_executor("meta", shapes="qwen3.8-27b")
+    experts = full_size_executor("meta", fp8="blocks", shapes="qwen3-30b-a3b")
+    hybrid_experts = full_size_executor("meta", shapes="qwen3.5-35b-a3b")
     for executor, shape in (
+        (experts, RoundShape(1, 32, 64)),
+        (hybrid_experts, RoundShape(1, 1, 1)),
         (hybrid, RoundShape(1, 1, 1)),
         (hybrid, RoundShape(1, 32, 64)),
         (trees, RoundShape(1, 1, 1)),
@@ -93,7 +97,7 @@ def run_passes():
         (full_size_executor("meta", "chain", 15), RoundShape(32, 512, 16, SamplerMode.FULL)),
     ):
         executor.round(torch.zeros(shape.requests, dtype=torch.int32, device="meta"), shape)
-    for executor in (trees, blocks, hybrid):
+    for executor in (trees, blocks, hybrid, experts, hybrid_experts):
         executor.prefill([PrefillChunk(1, 0, 2048, True)], SamplerMode.GREEDY)
     # GEMM autotuning launches every tiling.
     for executor, count, tiling in itertools.product((trees, rows), (128, 2048), range(len(TILINGS))):

@@ -347,6 +347,28 @@ def gemm_case(batch_shape, outputs, inputs, tiling=0, kind=None, groups=1, norme
     return make
 
 
+def experts_case(tokens, routed, top_k, hidden, width, shared=0, renormalize=True, kind=None, groups=1, normed=False):
+    def make(dtype):
+        def stack(outputs, inputs):
+            case = gemm_case(
+                (1,), (routed + shared) * outputs, inputs, kind=kind, groups=min(groups, inputs // 128 or 1)
+            )
+            (_, weight, *scales), _ = case(dtype)
+            weight, *scales = (tensor.unflatten(0, (-1, outputs)) for tensor in (weight, *scales))
+            return weight, scales[0] if scales else None
+
+        (gate_up, gate_up_scales), (down, down_scales) = stack(2 * width, hidden), stack(hidden, width)
+        x, router_logits = randn(dtype, (tokens, hidden), (tokens, routed + bool(shared)))
+        optional = [gate_up_scales, down_scales] if kind or normed else []
+        if normed:
+            x, squares = norm.deferred_norm(3 * x, *randn(dtype, (hidden,)))
+            optional.append(squares)
+        routing = {"top_k": top_k, "shared": shared, "renormalize": renormalize}
+        return (x, router_logits, gate_up, down, *optional), {**routing, "eps": 0.1, "fp8": kind == "fp8"}
+
+    return make
+
+
 def add_norm_epilogue(dtype, shape):
     return randn(dtype, shape, shape[-1:]), {}
 

@@ -15,6 +15,7 @@ import torch
 from dspine_plugins.attention import paged_attention
 from dspine_plugins.cpu_kernels.intrinsics import HAS_AVX512, exp_of_negative
 from dspine_plugins.cpu_kernels.panel_gemm import PANEL_WIDTH
+from dspine_plugins.experts import mixture_of_experts
 from dspine_plugins.injection import gated_injection
 from dspine_plugins.panel_gemm import PANEL_DTYPES, panel_linear, to_panels
 from dspine_plugins.transition import transition_cache
@@ -27,7 +28,7 @@ EVERY_CASE = [
     for table in (CASES, FULL_SIZE_CASES)
     for operator, cases in table.items()
     for name in cases
-    if operator.cpu_kernel
+    if operator.cpu_kernel and operator is not mixture_of_experts  # Its CPU kernel takes only panels.
 ]
 FLOAT32_ONLY = {gated_injection, transition_cache}
 

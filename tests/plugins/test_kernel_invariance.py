@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from dspine_plugins.attention import tree_attention
+from dspine_plugins.experts import mixture_of_experts
 from dspine_plugins.gemm import TILINGS, linear
 from dspine_plugins.gemm_add_norm import linear_add_norm
 from dspine_plugins.gemm_rope import linear_rope
@@ -13,7 +14,7 @@ from dspine_plugins.gemm_swiglu import linear_swiglu
 from dspine_plugins.pack import pack_trees
 
 from .cases import as_tuple
-from .inputs import add_norm_epilogue, gemm_case, ints, random_parents, rope_epilogue
+from .inputs import add_norm_epilogue, experts_case, gemm_case, ints, random_parents, rope_epilogue
 
 pytestmark = [pytest.mark.gpu, pytest.mark.quick]
 
@@ -46,6 +47,17 @@ def test_a_product_does_not_depend_on_the_batch_or_the_tiling(name, dtype):
     invariant = [index for index, tiling in enumerate(TILINGS) if tiling.is_batch_invariant]
     for tokens, tiling in zip((20, 64, 100, 200, MOST_TOKENS), rng.sample(invariant, len(invariant)), strict=True):
         assert all(map(torch.equal, first_row(tokens, tiling), expected)), (tokens, tiling)
+
+
+def test_the_output_of_experts_does_not_depend_on_the_batch(dtype):
+    inputs, attributes = experts_case(MOST_TOKENS, 13, 5, 300, 40, shared=1, normed=True)(dtype)
+
+    def last_row(tokens):
+        cut = [x if x is None else (x[-tokens:] if len(x) == MOST_TOKENS else x).cuda() for x in inputs]
+        return mixture_of_experts(*cut, **attributes)[-1].cpu()
+
+    assert last_row(70).equal(last_row(1))
+    assert last_row(MOST_TOKENS).equal(last_row(1))
 
 
 class Text:

@@ -11,7 +11,7 @@ from dspine_runtime.loader.load import load_engine, load_target
 from dspine_runtime.loader.resolve import resolve_config
 from dspine_trt.defaults import with_defaults
 from dspine_trt.tools.comparison import ROUNDING, first_difference
-from tests.runtime.models.test_causal_lm import saved_model
+from tests.runtime.models.test_causal_lm import EXPERTS, saved_model
 from tests.support.fakes import drain, run, submit
 from tests.support.hybrid import save_hybrid
 from tests.support.kit import DRAFTER, J_ANSWER, TARGET, J, kit_engine, open_kit
@@ -29,11 +29,13 @@ def three_threads():
     torch.set_num_threads(before)
 
 
-@pytest.fixture(scope="module", params=["kit", "hybrid", "biases and a window"])
+@pytest.fixture(scope="module", params=["kit", "hybrid", "experts", "biases and a window"])
 def pair(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("target")
     if request.param == "hybrid":
         save_hybrid(folder)
+    elif request.param == "experts":
+        saved_model(folder, "Qwen3Moe", **KIT_SIZES, **EXPERTS)
     elif request.param != "kit":
         saved_model(folder, "Qwen2", **KIT_SIZES, use_sliding_window=True, sliding_window=50, max_window_layers=2)
     return Checkpoints.open(TARGET if request.param == "kit" else folder, DRAFTER)

@@ -1,4 +1,4 @@
-"""A published pair with no storage behind their weights, for checks that need only shapes."""
+"""A published pair with no storage behind its weights, for checks that need only shapes."""
 
 import torch
 

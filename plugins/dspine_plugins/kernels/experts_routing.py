@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from ..launching import Launchable
-from .common import INF, load_vector
+from .common import INF, load_vector, ordered_sum
 from .synchronization import wait_for_inputs
 
 
@@ -90,7 +90,8 @@ def sum_experts(
     """A program weights and adds one block of the features of one token's slots."""
     wait_for_inputs(PDL)
     token = tl.program_id(0).to(tl.int64)
-    first_slot = token * R.slots_per_token
+    SLOTS: tl.constexpr = R.slots_per_token
+    first_slot = token * SLOTS
     experts = tl.arange(0, R.block_e)
     if R.renormalize:
         logits = tl.load(slot_logits + first_slot + experts, mask=experts < R.top_k, other=-INF)
@@ -98,11 +99,11 @@ def sum_experts(
         row = router_logits + token * R.logits_per_token
         logits = tl.load(row + experts, mask=experts < R.routed, other=-INF).to(tl.float32)
     largest = tl.load(slot_logits + first_slot)
-    total = tl.sum(tl.exp(logits - largest))
+    total = ordered_sum(tl.exp(logits - largest)[None, :])
 
     offs = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     acc = tl.zeros((BLOCK,), tl.float32)
-    for rank in tl.static_range(R.slots_per_token):
+    for rank in tl.static_range(SLOTS):
         logit = tl.load(slot_logits + first_slot + rank)
         weight = tl.exp(logit - largest) / total if rank < R.top_k else tl.sigmoid(logit)
         acc += weight * load_vector(slot_outputs + (first_slot + rank) * HIDDEN, offs, HIDDEN)

@@ -45,7 +45,10 @@ def dummy_requests(
     state.draft_table[indices, :width] = (pages - 1) % (limits.window_pages or limits.pages) + 1
     state.page_table[indices, :width] = pages
     generator = torch.Generator(state.device)
-    state.tokens[indices, : context + 1].random_(executor.target.config.vocabulary, generator=generator)
+    # The text repeats, so that n-grams draft tokens that differ. In a mixture of experts, equal ones would cost less.
+    period = context // 2 + 1
+    phrases = state.tokens.new_empty(requests, period).random_(executor.target.config.vocabulary, generator=generator)
+    state.tokens[indices, : context + 1] = phrases.repeat(1, 2)[:, : context + 1]
     state.max_tree_sizes[indices].fill_(limits.capacity)
     try:
         rewind()

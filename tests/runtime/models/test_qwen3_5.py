@@ -63,6 +63,8 @@ def with_trees(target, script, **limits):
     [
         {},
         {"multimodal": True},
+        {"experts": True},
+        {"stacked": True, "experts": True, "multimodal": True},
         {"tie_word_embeddings": True, "linear_conv_kernel_dim": 2},
         {"rope": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}},
     ],
@@ -172,7 +174,7 @@ def test_the_end_of_a_turn_comes_from_the_tokenizer_if_nothing_else_gives_it(fol
         ("linear_num_key_heads", 3),
         ("layer_types", ["linear_attention"] * 4),
         ("quantization_config", {"quant_method": "fp8"}),
-        ("architectures", ["Qwen3_5MoeForCausalLM"]),
+        ("architectures", ["Qwen3NextForCausalLM"]),
     ],
 )
 def test_a_bad_config_names_its_key(folder, tmp_path, key, value):
