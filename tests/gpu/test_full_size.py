@@ -19,7 +19,7 @@ from dspine_runtime.startup.kv_sizing import DRIVER_BYTES
 from dspine_runtime.startup.results import Check
 from dspine_trt.bench.synthetic import random_pair
 from dspine_trt.tools.published_shapes import SHAPES
-from tests.support.full_size import full_size_executor
+from tests.support.full_size import AWQ, empty_reader, full_size_executor
 
 pytestmark = [pytest.mark.gpu, pytest.mark.no_gpu]
 
@@ -37,16 +37,20 @@ def start(monkeypatch, no_compiler):
     monkeypatch.setattr("dspine_runtime.loader.load.autotune_gemms", lambda model, device, **options: None)
     monkeypatch.setattr(preparation, "find_variance", lambda executor, shapes: None)
 
-    def start(gigabytes, layers=None, shapes="qwen3-8b", **options):
+    def start(gigabytes, layers=None, shapes="qwen3-8b", quantization_config=None, **options):
         target, draft = SHAPES[shapes]
         layers = layers or target["num_hidden_layers"]
         target_layer_ids = draft["dflash_config"] | {"target_layer_ids": [0]} if layers < 36 else draft["dflash_config"]
         configs = (
-            target | {"num_hidden_layers": layers},
+            target | {"num_hidden_layers": layers, "quantization_config": quantization_config},
             draft | {"num_target_layers": layers, "dflash_config": target_layer_ids},
         )
         card = stack.enter_context(emulated_gpu(int(gigabytes * 1e9 - CONTEXT_BYTES), computes=False))
         pair = random_pair(shapes, configs)
+        if quantization_config:
+            monkeypatch.setattr(
+                pair.target.files, "reader", lambda device, *_, **__: empty_reader(pair.target.config, device)
+            )
         return card, load_engine(pair, resolve_config(pair, device="cuda", **options))[0]
 
     with contextlib.ExitStack() as stack:
@@ -143,6 +147,16 @@ def test_a_mixture_of_experts_fits_an_h100_and_every_round_is_captured(start, sh
     print(f"batch {engine.limits.max_batch_size}: {engine.limits.kv_cache_tokens} tokens of cache")
     assert engine.runner.graphs.eager == {}
     assert engine.limits.kv_cache_tokens >= 32_768
+
+
+def test_the_27b_in_4_bits_fits_24_gb_with_its_drafter(start):
+    card, engine = start(24, shapes="qwen3.8-27b", quantization_config=AWQ)
+    peak = card.allocator.peak_reserved
+    print(f"batch {engine.limits.max_batch_size}: {engine.limits.kv_cache_tokens} tokens of cache, {peak / 1e9:.1f} GB")
+    assert engine.executor.drafter is not None
+    assert engine.runner.graphs.eager == {}
+    assert engine.limits.kv_cache_tokens >= 8192
+    assert peak <= card.allocator.capacity - DRIVER_BYTES
 
 
 def test_a_batch_that_cannot_fit_is_refused_with_the_options_to_lower(start):

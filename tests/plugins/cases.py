@@ -165,6 +165,7 @@ CASES = {
         "shared": experts_case(40, 5, 2, 70, 44, shared=2, normed=True),
         "one token": experts_case(1, 19, 3, 48, 20, renormalize=False),
         "many tokens": experts_case(260, 4, 2, 44, 72, kind="int8", normed=True),
+        "int4": experts_case(3, 4, 2, 256, 96, kind="int4", groups=2, normed=True),
         "fp8 blocks": experts_case(3, 4, 4, 256, 128, kind="fp8", groups=2),
     },
     gemm.linear_logits: {"dense": gemm_case((3,), 272, 96), "int8": gemm_case((3,), 272, 96, kind="int8")},

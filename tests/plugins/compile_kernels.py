@@ -83,7 +83,9 @@ def run_passes():
     hybrid = full_size_executor("meta", shapes="qwen3.8-27b")
     experts = full_size_executor("meta", fp8="blocks", shapes="qwen3-30b-a3b")
     hybrid_experts = full_size_executor("meta", shapes="qwen3.5-35b-a3b")
+    int4 = full_size_executor("meta", int4=True)
     for executor, shape in (
+        (int4, RoundShape(1, 64, 64)),
         (experts, RoundShape(1, 32, 64)),
         (hybrid_experts, RoundShape(1, 1, 1)),
         (hybrid, RoundShape(1, 1, 1)),
@@ -97,7 +99,7 @@ def run_passes():
         (full_size_executor("meta", "chain", 15), RoundShape(32, 512, 16, SamplerMode.FULL)),
     ):
         executor.round(torch.zeros(shape.requests, dtype=torch.int32, device="meta"), shape)
-    for executor in (trees, blocks, hybrid, experts, hybrid_experts):
+    for executor in (trees, blocks, int4, hybrid, experts, hybrid_experts):
         executor.prefill([PrefillChunk(1, 0, 2048, True)], SamplerMode.GREEDY)
     # GEMM autotuning launches every tiling.
     for executor, count, tiling in itertools.product((trees, rows), (128, 2048), range(len(TILINGS))):

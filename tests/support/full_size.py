@@ -1,5 +1,7 @@
 """A published pair with no storage behind its weights, for checks that need only shapes."""
 
+import re
+
 import torch
 
 from dspine_runtime.backends.pytorch import torch_backend
@@ -16,28 +18,46 @@ from dspine_runtime.spec_decode.tree_builder import Drafting, TreeBuilder
 from dspine_runtime.utils.json_config import Settings
 from dspine_trt.tools.published_shapes import SHAPES
 
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128}
+_STORED_DTYPES = {"F8_E4M3": torch.float8_e4m3fn, "I32": torch.int32}
 
-def full_size_executor(device, speculation="tree", drafts=63, fp8=None, shapes="qwen3-8b", **family):
+
+def empty_reader(config, device):
+    """If the checkpoint is quantised, then so are all its projections but a hybrid's two narrow ones."""
+    stored = config.decoder.stored
+    tensors = {name: (shape, torch.bfloat16) for name, shape in config.tensor_shapes().items()}
+    for name in [name for name in tensors if stored and re.search(r"_proj(_qkv|_z)?\.weight$", name)]:
+        shape, _ = tensors.pop(name)
+        for key, header in stored.required_tensors(*shape).items():
+            dtype = _STORED_DTYPES.get(header.dtypes[0], torch.float32)
+            tensors[name.removesuffix("weight") + key] = header.shape, dtype
+
+    def read(name):
+        shape, dtype = tensors[name]
+        return torch.empty(shape, dtype=dtype, device=device)
+
+    return read
+
+
+def full_size_executor(device, speculation="tree", drafts=63, fp8=None, shapes="qwen3-8b", int4=False, **family):
     """`fp8` is the target's: "rows" as from quantization, or "blocks" as published. `family` edits the drafter."""
     target_values, draft_values = SHAPES[shapes][0], SHAPES[shapes][1] | family
     if fp8 == "blocks":
         target_values = target_values | {
             "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}
         }
+    if int4:
+        target_values = target_values | {"quantization_config": AWQ}
     target_config, chain = TargetConfig.read(Settings(target_values, "")), speculation == "chain"
     draft_config = read_block_config(Settings(draft_values, "")).at("full" if chain else "int8")
 
-    def reader(config):
-        shapes, stored = config.tensor_shapes(), config.decoder.stored
-        kinds = {"_proj.weight": torch.float8_e4m3fn, "_scale_inv": torch.float32} if stored else {}
-        return lambda name: torch.empty(
-            shapes[name], dtype=next((kinds[end] for end in kinds if name.endswith(end)), torch.bfloat16), device=device
-        )
-
     window = draft_config.decoder.windows[0]
-    limits, read = Limits(32, 40960, 2048, 4096, window=window, window_pages=window // 64), reader(draft_config)
+    limits = Limits(32, 40960, 2048, 4096, window=window, window_pages=window // 64)
+    read = empty_reader(draft_config, device)
     target = target_config.model_class(
-        target_config.decoder.quantized("fp8") if fp8 else target_config.decoder, reader(target_config), HEAD
+        target_config.decoder.quantized("fp8") if fp8 else target_config.decoder,
+        empty_reader(target_config, device),
+        HEAD,
     )
     pack_weights(target, torch.bfloat16)
     tables = make_tables(draft_config, read, target.head_matrix, target.head.matrix)

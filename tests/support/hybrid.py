@@ -41,7 +41,7 @@ def save_hybrid(folder, *, multimodal=False, experts=False, stacked=False, rope=
     family = "Qwen3_5Moe" if experts else "Qwen3_5"
     if experts:
         del settings["intermediate_size"]
-        settings |= _EXPERTS
+        settings = _EXPERTS | settings
     torch.manual_seed(0)
     if multimodal:
         config = getattr(transformers, f"{family}Config")(text_config=settings, vision_config=_VISION)

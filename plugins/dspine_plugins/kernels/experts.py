@@ -118,7 +118,7 @@ def launch(
 
     group_by_expert[(num_experts,)](router_logits, slots, counts, slot_logits, num_tokens, routing, num_warps=8)
     multiply(x, gate_up, gate_up_scales, activations)
-    multiply(activations, down, down_scales, slot_outputs)
+    multiply(activations.view(num_slots, -1), down, down_scales, slot_outputs)
     block = block_size(hidden, _SUM_BLOCK)
     grid = num_tokens, triton.cdiv(hidden, block)
     sum_experts[grid](router_logits, slot_logits, slot_outputs, outputs[0], hidden, block, routing)

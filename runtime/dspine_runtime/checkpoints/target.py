@@ -115,8 +115,11 @@ class TargetCheckpoint:
         moe = self.config.decoder.moe
         if not moe or not moe.layers:
             return self.config
-        other_layout = "mlp.experts.0.gate_proj.weight" if moe.stacked else moe.stacked_gate_up
-        if f"model.layers.{moe.layers[0]}.{other_layout}" not in self.files:
+        stored = self.config.decoder.stored
+        tensor_names = ("weight", stored.scale_name) if stored else ("weight",)
+        unstacked = [f"mlp.experts.0.gate_proj.{name}" for name in tensor_names]
+        other_layout = unstacked if moe.stacked else [moe.stacked_gate_up]
+        if not any(f"model.layers.{moe.layers[0]}.{name}" in self.files for name in other_layout):
             return self.config
         return replace(self.config, decoder=replace(self.config.decoder, moe=replace(moe, stacked=not moe.stacked)))
 

@@ -8,11 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dspine_plugins.experts import mixture_of_experts
+from dspine_plugins.sigmoid_gate import sigmoid_gate
 from dspine_runtime.config.moe import MoEConfig
+from dspine_runtime.utils.errors import CheckpointError
 
-from .deferred import DeferredNorm, Normed
+from .deferred import DeferredNorm, Normed, finished
 from .linear import frozen
-from .quantization import PanelMatrix, WeightMatrix, as_matrix
+from .mlp import GatedMLP
+from .quantization import PanelMatrix, WeightMatrix
 from .weight_loader import WeightLoader
 
 Expert = tuple[WeightMatrix, WeightMatrix]
@@ -25,12 +28,19 @@ class MixtureOfExperts(nn.Module):
     def __init__(self, weights: WeightLoader, moe: MoEConfig) -> None:
         """`weights` are those of the whole layer."""
         super().__init__()
-        self.config = moe
-        self.fp8 = weights.config.quantization == "fp8"
         # The router is never quantised, since a small error there changes which experts run.
         exact = weights._replace(config=replace(weights.config, quantization=None, stored=None))
         self.router = exact.linear(moe.router, *(["mlp.shared_expert_gate"] if moe.shared_experts else []))
+        self.shared_mlp = None
+        """A quantised checkpoint's shared expert runs by itself, since it often has another format than the others."""
+        if weights.config.stored and moe.shared_experts:
+            self.shared_mlp = GatedMLP(weights.under("mlp.shared_expert"))
+            moe = replace(moe, shared_intermediate=0)
+        self.config = moe
         gate_ups, downs = zip(*_routed_experts(weights, moe), *_shared_experts(weights, moe))
+        if len({matrix.quantization for matrix in (*gate_ups, *downs)}) > 1:
+            raise CheckpointError(f"{weights.prefix}mlp.experts must be all quantised or all unquantised")
+        self.fp8 = downs[0].quantization == "fp8"
         packs = bool(weights.pack_for and self.router.weight.is_cpu and mixture_of_experts.cpu_kernel)
         self.gate_up, self.gate_up_scales = _stack(gate_ups, packs)
         self.down, self.down_scales = _stack(downs, packs)
@@ -42,8 +52,15 @@ class MixtureOfExperts(nn.Module):
         return (self.config.experts - self.config.top_k) * expert_bytes
 
     def forward(self, x: Normed) -> Tensor:
-        moe = self.config
         router_logits = self.router.forward(x)
+        if self.shared_mlp is None:
+            return self._run_stacked(x, router_logits)
+        shared = finished(self.shared_mlp(x))
+        gated = sigmoid_gate(shared, router_logits[:, -1:].expand_as(shared))
+        return self._run_stacked(x, router_logits[:, :-1]) + gated
+
+    def _run_stacked(self, x: Normed, router_logits: Tensor) -> Tensor:
+        moe = self.config
         x, squares, eps = (x.weighted, x.squares, x.eps) if isinstance(x, DeferredNorm) else (x, None, 0.0)
         return mixture_of_experts(
             x,
@@ -70,7 +87,7 @@ def _routed_experts(weights: WeightLoader, moe: MoEConfig) -> Iterator[Expert]:
             yield expert.matrix("gate_proj", "up_proj"), expert.matrix("down_proj")
     else:
         for gate_up, down in zip(gate_ups, weights.tensor(moe.stacked_down)):
-            yield as_matrix(gate_up, weights.config.quantization), as_matrix(down, weights.config.quantization)
+            yield weights.plain_matrix(gate_up), weights.plain_matrix(down)
 
 
 def _shared_experts(weights: WeightLoader, moe: MoEConfig) -> Iterator[Expert]:
@@ -81,9 +98,8 @@ def _shared_experts(weights: WeightLoader, moe: MoEConfig) -> Iterator[Expert]:
     padding = -moe.shared_intermediate % moe.intermediate
     gate_ups = F.pad(torch.stack((gate, up)), (0, 0, 0, padding)).split(moe.intermediate, 1)
     downs = F.pad(down, (0, padding)).split(moe.intermediate, 1)
-    quantization = weights.config.quantization
     for gate_up, down_part in zip(gate_ups, downs):
-        yield as_matrix(gate_up.flatten(0, 1), quantization), as_matrix(down_part.contiguous(), quantization)
+        yield weights.plain_matrix(gate_up.flatten(0, 1)), weights.plain_matrix(down_part.contiguous())
 
 
 def _stack(matrices: Sequence[WeightMatrix], packs: bool) -> tuple[Tensor, Tensor | None]:

@@ -29,6 +29,7 @@ HOST_PREFIX_SHARE = 0.05
 SNAPSHOT_SHARE = 0.15  # A hybrid's saved recurrent states may take this much of the memory for the caches.
 _TYPICAL_TOKENS = 1024  # The default batch size leaves this much KV cache for each request.
 _RESERVED_SHARE = 0.15  # It takes at most this much memory away from the KV cache, which one long request may need.
+_MOST_STATE_SHARE = 0.35  # It falls below the usual size if a hybrid's recurrent states would take more than this.
 
 
 def host_memory() -> int:
@@ -88,7 +89,11 @@ def gpu_batch_size(
         cache_bytes = requests * _TYPICAL_TOKENS * _token_bytes(config, dtype)
         return reserved <= _RESERVED_SHARE * free and reserved + cache_bytes <= free
 
-    return max([DEFAULT_BATCH_SIZE, *filter(fits, batch_buckets(GPU_BATCH_SIZE))])
+    def states_fit(requests: int) -> bool:
+        return requests * state_bytes <= _MOST_STATE_SHARE * max(free, 0)
+
+    least = max(filter(states_fit, batch_buckets(DEFAULT_BATCH_SIZE)), default=1)
+    return max([least, *filter(fits, batch_buckets(GPU_BATCH_SIZE))])
 
 
 def check_fits(

@@ -85,6 +85,42 @@ def test_a_hybrid_matches_its_dequantized_weights(tmp_path, layout, options, ign
     assert dtypes(target.layers[0].mixer.project) == expected
 
 
+@pytest.fixture(scope="module")
+def with_experts(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("experts")
+    widths = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 256}
+    save_hybrid(folder, experts=True, **HYBRID_SIZES, **widths)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("layout", "options", "ignore", "routed", "shared"),
+    [
+        ("gptq", ASYMMETRIC, "attn|shared", INT4_PANELS, torch.float32),
+        ("float-quantized", FP8_BLOCKS, "in_proj_[ab]", torch.float8_e4m3fn, torch.float8_e4m3fn),
+    ],
+    ids=["int4", "fp8"],
+)
+def test_experts_match_their_dequantized_weights(with_experts, tmp_path, layout, options, ignore, routed, shared):
+    mlp = load_and_compare(*quantized_copies(with_experts, tmp_path, layout, ignore=ignore, **options)).layers[0].mlp
+    assert [mlp.gate_up.dtype, mlp.down.dtype, *dtypes(mlp.shared_mlp)] == [routed, routed, shared, shared]
+
+
+def test_a_layer_with_only_some_experts_quantized_is_named(with_experts, tmp_path):
+    folder, _ = quantized_copies(with_experts, tmp_path, "gptq", ignore=r"attn|experts\.1\.", **INT4)
+    with pytest.raises(CheckpointError, match="layers.0.mlp.experts must be all quantised"):
+        kit_engine(folder, None, speculation="off")
+
+
+@pytest.mark.gpu
+@pytest.mark.quick
+def test_a_gpu_gives_the_cpus_log_probabilities(with_experts, tmp_path):
+    folder, _ = quantized_copies(with_experts, tmp_path, "awq", ignore="in_proj_[ab]|shared", **ASYMMETRIC)
+    engines = [kit_engine(folder, None, speculation="off", device=x, dtype="float32") for x in ("cpu", "cuda")]
+    on_cpu, on_gpu = (run(engine, range(9), max_tokens=2, logprobs=5).logprobs[1].top for engine in engines)
+    assert on_gpu == pytest.approx(on_cpu, abs=1e-3)
+
+
 def test_asking_for_int4_also_gives_a_4_bit_checkpoint_an_int8_head(dense, tmp_path):
     folder, _ = quantized_copies(dense, tmp_path, "gptq", **INT4)
     heads = [kit_engine(folder, None, speculation="off", quantization=x).executor.target.head for x in (None, "int4")]
