@@ -103,7 +103,7 @@ def test_replayed_trees_give_the_cpus_tokens_through_preemption_and_every_sample
     assert answers[0] == answers[1]
 
 
-@pytest.mark.parametrize("quantization", [None, "fp8", "int8"])
+@pytest.mark.parametrize("quantization", [None, "fp8", "int8", "int4"])
 def test_the_planner_and_tuned_products_give_the_cpus_tokens(monkeypatch, quantization):
     monkeypatch.setattr(gemm_autotune, "LEAST_BYTES", 36_000)  # In FP8, only the largest two shapes.
     monkeypatch.setattr(gemm_autotune, "_PREFILL_TOKENS", 300)
