@@ -110,7 +110,7 @@ def check_fits(
     quantization = config.quantization if has_cpu_kernels or device.type == "cuda" else None
     needed = weight_bytes(checkpoint, dtype, quantization or dense_dtype)
     if device.type == "cpu":  # A CPU also has a packed copy of the head.
-        needed += config.vocabulary * config.hidden * dense_dtype.itemsize
+        needed += config.vocabulary * config.hidden * (1 if quantization else dense_dtype.itemsize)
     if needed > total:
         kept_as = quantization or dtype_name(dense_dtype)
         sizes = f"{needed / 1e9:.0f} GB in {kept_as}, and {device} has {total / 1e9:.0f}"

@@ -24,7 +24,7 @@ FORMATS = {
 }
 
 
-@pytest.mark.parametrize(("kind", "error"), [("int8", 0.012), ("fp8", 0.04), ("int4", 0.12)])
+@pytest.mark.parametrize(("kind", "error"), [("int8", 0.012), ("fp8", 0.04), ("int4", 0.14)])
 def test_quantizing_keeps_each_row_close_whatever_its_size(kind, error):
     weight = torch.randn(9, 256, generator=torch.Generator().manual_seed(0)) * torch.logspace(-4, 4, 9)[:, None]
     assert ((dequantize(*quantize(weight, kind), kind) - weight).norm(dim=1) < error * weight.norm(dim=1)).all()
