@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/dspine-build --output demo.dspine
 	$(BIN)/dspine generate --model demo.dspine --show-drafts --max-tokens 200 "Write a Python function that reverses a string."
 
-test: .venv/installed .venv/triton .venv/torch-tensorrt
+test: .venv/installed .venv/triton .venv/oldest-triton .venv/torch-tensorrt
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup
 
 test-emulated: .venv/installed
@@ -27,6 +27,10 @@ lint: .venv/installed
 # A real tritonserver, and the NumPy that its Python backend needs. `dspine serve --triton` looks here.
 .venv/triton: | .venv/installed
 	$(BIN)/pip install --quiet --no-deps --target $@ nvidia-pytriton==0.7.0 numpy==1.26.4
+
+# The oldest Triton compiler that pyproject.toml allows, which the tests also put the kernels through.
+.venv/oldest-triton: | .venv/installed
+	$(BIN)/pip install --quiet --no-deps --target $@ triton==3.6.0
 
 # Torch-TensorRT's lowering and converters, for the tests. Its C++ runtime loads only beside a CUDA build of PyTorch,
 # and the package works without it.

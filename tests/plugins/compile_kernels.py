@@ -106,14 +106,18 @@ def run_passes():
     sample_with_a_grammar(trees.state)
 
 
-def main(architecture):
+def compile_for(architecture):
     triton.runtime.driver.set_active(AbsentGpu(architecture))
     operator.Operator.choose = lambda *_, **__: "triton"
     with compile_only() as kernels:
         run_passes()
-    compiled = {kernel.hash: kernel for kernel in kernels}
+    return list({kernel.hash: kernel for kernel in kernels}.values())
+
+
+def main(architecture):
+    compiled = compile_for(architecture)
     used = [name for name, each in operator.OPERATORS.items() if "kernel" in vars(each)]
-    print(json.dumps({"operators": used, "kernels": [resources(kernel) for kernel in compiled.values()]}))
+    print(json.dumps({"operators": used, "kernels": [resources(kernel) for kernel in compiled]}))
 
 
 if __name__ == "__main__":

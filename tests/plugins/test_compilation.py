@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -26,6 +27,17 @@ def test_kernels_compile_at_full_size_within_shared_memory_and_registers(report)
     # Attention parks a few addresses while it loops over keys.
     assert [kernel for kernel in kernels if kernel["spilled"] > (256 if kernel["name"] == "_attend" else 0)] == []
     assert [kernel for kernel in kernels if kernel["spills_in_loop"]] == []
+
+
+def test_the_oldest_supported_triton_accepts_every_kernel(tmp_path):
+    oldest = Path(sys.prefix, "oldest-triton")
+    if not oldest.exists():
+        pytest.skip("`make test` installs the oldest supported Triton")
+    paths = {"PYTHONPATH": os.pathsep.join([str(oldest), *sys.path]), "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "tests.plugins.parse_kernels"]
+    version, count = subprocess.check_output(command, cwd=ROOT, env=os.environ | paths, text=True).split()
+    assert f'"triton>={version.removesuffix(".0")};' in (ROOT / "pyproject.toml").read_text()
+    assert int(count) > 200
 
 
 def test_attention_has_asked_for_the_next_keys_and_values_before_it_multiplies_a_tile(report):
