@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from .accept import MAX_NODES
-from .attention_reference import reference_attention
+from .attention_reference import PLAIN_SOFTMAX, Softmax, reference_attention
 from .operator import Shape, is_traced, operator
 
 may_split = ContextVar("may_split", default=True)
@@ -46,14 +46,16 @@ class AttentionMetadata:
     """Outside prefill, this is the most tokens that a request has in this pass."""
 
 
-def paged_attention(qkv: Tensor, kv_cache: Tensor, metadata: AttentionMetadata, window: int) -> Tensor:
+def paged_attention(
+    qkv: Tensor, kv_cache: Tensor, metadata: AttentionMetadata, window: int, softmax: Softmax = PLAIN_SOFTMAX
+) -> Tensor:
     """Call `tree_attention` with the tensors of `metadata`.
 
     Where the operator would run its reference, the reference gets `metadata` itself, so that all the layers of a pass
     share their masks and page look-ups.
     """
     if not is_traced(qkv) and tree_attention.choose((qkv, kv_cache)) == "reference":
-        return reference_attention(qkv, kv_cache, metadata, window)
+        return reference_attention(qkv, kv_cache, metadata, window, softmax)
     return tree_attention(
         qkv,
         kv_cache,
@@ -62,9 +64,12 @@ def paged_attention(qkv: Tensor, kv_cache: Tensor, metadata: AttentionMetadata, 
         metadata.query_ranges,
         metadata.positions,
         metadata.dfs_ranges,
+        softmax.sinks,
         window=window,
         prefill=metadata.prefill,
         nodes=metadata.nodes,
+        scale=softmax.scale,
+        soft_cap=softmax.soft_cap,
     )
 
 
@@ -92,16 +97,20 @@ def tree_attention(
     query_ranges: Tensor,
     positions: Tensor,
     dfs_ranges: Tensor,
+    sinks: Tensor | None = None,
     *,
     window: int,
     prefill: bool,
     nodes: int,
+    scale: float = 0.0,
+    soft_cap: float = 0.0,
 ) -> Tensor:
     """Each token attends to its request's cached context, to itself and to its ancestors in this pass.
 
     `qkv` is [tokens, heads, dim], as in `norm_rope`. `kv_cache` is [pages, page size, 2, kv heads, dim] and is only
     read. `AttentionMetadata` describes the other inputs. A token sees the last `window` positions, including its own,
     and 0 means no limit. Padding gives zeros. Outside prefill, a token's NaN reaches only the tokens that attend to it.
+    `Softmax` describes `sinks`, `scale` and `soft_cap`.
     """
     metadata = AttentionMetadata(page_table, context_lens, query_ranges, positions, dfs_ranges, prefill)
-    return reference_attention(qkv, kv_cache, metadata, window)
+    return reference_attention(qkv, kv_cache, metadata, window, Softmax(scale, soft_cap, sinks))

@@ -20,6 +20,17 @@ _MAX_GROUP_KEYS = 2048
 """A group of several requests has at most this many keys in all, so that they stay in the CPU's cache."""
 
 
+class Softmax(NamedTuple):
+    """How the products of queries and keys become weights."""
+
+    scale: float = 0.0  # This multiplies each product. 0 stands for the inverse root of the head's size.
+    soft_cap: float = 0.0  # A score s becomes `soft_cap * tanh(s / soft_cap)`. 0 means no cap.
+    sinks: Tensor | None = None  # [query heads] (float32) holds the score of one more key, whose value is zero.
+
+
+PLAIN_SOFTMAX = Softmax()
+
+
 class _Group(NamedTuple):
     """Requests that have the same number of tokens in this pass, and attend in one call.
 
@@ -36,7 +47,9 @@ _groups: "WeakKeyDictionary[AttentionMetadata, dict[int, list[_Group]]]" = WeakK
 """The groups of each forward pass, by window size. The first layer makes them, and they go with the metadata."""
 
 
-def reference_attention(qkv: Tensor, kv_cache: Tensor, metadata: "AttentionMetadata", window: int) -> Tensor:
+def reference_attention(
+    qkv: Tensor, kv_cache: Tensor, metadata: "AttentionMetadata", window: int, softmax: Softmax = PLAIN_SOFTMAX
+) -> Tensor:
     num_tokens, num_heads, dim = qkv.shape
     num_q_heads = num_heads - 2 * kv_cache.shape[3]
     groups_by_window = _groups.setdefault(metadata, {})
@@ -52,9 +65,9 @@ def reference_attention(qkv: Tensor, kv_cache: Tensor, metadata: "AttentionMetad
         kv = _take(kv_by_slot, group.kv_slots)
         if metadata.slot_mapping is None:
             kv = torch.cat((kv, group_qkv[:, :, num_q_heads:]), 1)
-        output = _attend(q, kv, group.mask)
+        output = _attend(q, kv, group.mask, softmax)
         if q.shape[1] > 1 and not metadata.prefill and output.sum().isnan():
-            _attend_one_by_one(q, kv, group.visible, output)
+            _attend_one_by_one(q, kv, group.visible, softmax, output)
         group_outputs.append(output.flatten(0, 1))
 
     if len(groups) == 1 and groups[0].token_indices == slice(0, num_tokens):
@@ -66,20 +79,38 @@ def reference_attention(qkv: Tensor, kv_cache: Tensor, metadata: "AttentionMetad
     return out
 
 
-def _attend(q: Tensor, kv: Tensor, mask: Tensor | None) -> Tensor:
+def _attend(q: Tensor, kv: Tensor, mask: Tensor | None, softmax: Softmax) -> Tensor:
     k, v = kv.transpose(1, 2).chunk(2, 1)
+    if softmax.soft_cap or softmax.sinks is not None:
+        return _attend_explicitly(q, k, v, mask, softmax)
+    attend = partial(F.scaled_dot_product_attention, scale=softmax.scale or None)
     if q.shape[1] == 1:
         # Passing the query heads of one KV head as a sequence of queries is four times as fast in bfloat16.
         heads_as_queries = q[:, 0].unflatten(1, (k.shape[1], -1))
-        return F.scaled_dot_product_attention(heads_as_queries, k, v, mask).reshape(q.shape)
-    return F.scaled_dot_product_attention(q.transpose(1, 2), k, v, mask, enable_gqa=True).transpose(1, 2)
+        return attend(heads_as_queries, k, v, mask).reshape(q.shape)
+    return attend(q.transpose(1, 2), k, v, mask, enable_gqa=True).transpose(1, 2)
 
 
-def _attend_one_by_one(q: Tensor, kv: Tensor, visible: Tensor, output: Tensor) -> None:
+def _attend_explicitly(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, softmax: Softmax) -> Tensor:
+    """PyTorch's fused attention has neither a soft cap nor sinks."""
+    _, _, heads, dim = q.shape
+    k, v = (tensor.float().repeat_interleave(heads // tensor.shape[1], 1) for tensor in (k, v))
+    scores = q.transpose(1, 2).float() @ k.mT * (softmax.scale or dim**-0.5)
+    if softmax.soft_cap:
+        scores = softmax.soft_cap * (scores / softmax.soft_cap).tanh()
+    if mask is not None:
+        scores = scores + mask
+    log_total = scores.logsumexp(-1, keepdim=True)
+    if softmax.sinks is not None:
+        log_total = log_total.logaddexp(softmax.sinks[:, None, None])
+    return ((scores - log_total).exp() @ v).transpose(1, 2).to(q.dtype)
+
+
+def _attend_one_by_one(q: Tensor, kv: Tensor, visible: Tensor, softmax: Softmax, output: Tensor) -> None:
     """Recompute each query from its visible keys alone, because an additive mask lets a hidden key's NaN through."""
     for request, query in itertools.product(range(q.shape[0]), range(q.shape[1])):
         visible_kv = kv[None, request, visible[request, query]]
-        output[request, query] = _attend(q[None, request, None, query], visible_kv, None)
+        output[request, query] = _attend(q[None, request, None, query], visible_kv, None, softmax)
 
 
 def _make_groups(metadata: "AttentionMetadata", page_size: int, window: int, dtype: torch.dtype) -> list[_Group]:

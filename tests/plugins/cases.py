@@ -68,6 +68,7 @@ from .inputs import (
     swiglu_case,
     top_k_case,
     transition_case,
+    with_softmax,
 )
 
 ODD_GDN, SMALL_GDN = gdn.GDNSizes(2, 24, 6, 20, 4), gdn.GDNSizes(1, 16, 1, 16, 3)
@@ -112,6 +113,10 @@ CASES = {
         "split trees": attention_case([40, 3, 9], [1270, 600, 20], 4, 2, 16, padding=2),
         "split plain": attention_case([1, 1, 1], [2700, 30, 1023], 4, 2, 16, padding=1),
         "split prefill": attention_case([70, 3], [1000, 10], 4, 1, 16, mask="causal", prefill=True, padding=5),
+        "scale": with_softmax(attention_case([7, 1], [40, 9], 4, 2, 16), scale=0.4),
+        "soft cap": with_softmax(attention_case([9, 5], [83, 2], 4, 2, 16, window=20), scale=0.4, soft_cap=1.5),
+        "sinks": with_softmax(attention_case([9, 5], [83, 0], 6, 2, 16, padding=2), sinks=True),
+        "split sinks": with_softmax(attention_case([1, 1], [700, 3], 4, 2, 16, padding=1), sinks=True, soft_cap=2.0),
         "split window": attention_case([20], [1500], 2, 1, 16, window=900),
     },
     block_attention.block_attention: {

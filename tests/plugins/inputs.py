@@ -73,6 +73,15 @@ def attention_case(sizes, *others, window=0, prefill=False, **options):
     return lambda dtype: (attention_inputs(dtype, sizes, *others, **options), attributes)
 
 
+def with_softmax(case, sinks=False, **softmax):
+    def make(dtype):
+        inputs, attributes = case(dtype)
+        heads = inputs[0].shape[1] - 2 * inputs[1].shape[3]
+        return (*inputs, *([torch.linspace(-4, 9, heads)] if sinks else [])), attributes | softmax
+
+    return make
+
+
 def block_attention_case(block, context_lens, *heads, window=0, causal=True, page_size=4):
     def make(dtype):
         inputs = attention_inputs(dtype, [block] * len(context_lens), context_lens, *heads, page_size=page_size)

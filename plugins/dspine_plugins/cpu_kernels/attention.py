@@ -39,8 +39,9 @@ from .intrinsics import (
     ints,
     longs,
     prefetch,
+    sigmoid,
 )
-from .threads import NUM_TOKENS, REQUESTS, Kernel, addresses, next_task, take_arguments
+from .threads import NUM_TOKENS, REQUESTS, Kernel, addresses, as_float, float_argument, next_task, take_arguments
 from .tile import make_tile_multiplier
 from .vectors import LANES, VECTOR_BYTES, load, store, sum_of_lanes, transpose
 
@@ -98,6 +99,15 @@ def _mask(inputs: Inputs, token: int, chunk: Chunk, buffers: Buffers, scores: An
         scores[key] = -np.inf
 
 
+@inline
+def _cap(scores: Any, count: int, soft_cap: Any) -> None:
+    """This uses tanh(x) = 2 * sigmoid(2 * x) - 1."""
+    two = np.float32(2)
+    slope = two / soft_cap
+    for key in range(count):
+        scores[key] = soft_cap * (two * sigmoid(slope * scores[key]) - np.float32(1))
+
+
 @compiled
 def _softmax(inputs: Inputs, task: Task, chunk: Chunk, buffers: Buffers) -> None:
     """Replace the scores by their weights, and bring each query's maximum, total and sums up to date."""
@@ -109,6 +119,8 @@ def _softmax(inputs: Inputs, task: Task, chunk: Chunk, buffers: Buffers) -> None
         row = buffers.scores + 4 * query * buffers.capacity
         scores = floats(row)
         totals = buffers.totals + query * VECTOR_BYTES
+        if inputs.soft_cap:
+            _cap(scores, chunk.keys, inputs.soft_cap)
         _mask(inputs, (task.first_query + query) // group, chunk, buffers, scores)
         largest = rows.largest(row, padded_keys)
         if largest > maxima[query]:
@@ -156,7 +168,7 @@ def _run_task(inputs: Inputs, request: int, kv_head: int, first_query: int, quer
     group = inputs.q_heads // inputs.kv_heads
     head_dim = inputs.head_dim
     first_position = int64(inputs.context_lens[request])
-    factor = np.float32(1) / np.sqrt(np.float32(head_dim))
+    factor = inputs.scale if inputs.scale else np.float32(1) / np.sqrt(np.float32(head_dim))
     for query in range(queries):
         token, head = divmod(first_query + query, group)
         source = qkv_address(inputs, token, kv_head * group + head)
@@ -182,6 +194,10 @@ def _run_task(inputs: Inputs, request: int, kv_head: int, first_query: int, quer
         token, head = divmod(first_query + query, group)
         out = inputs.out + 4 * (token * inputs.q_heads + kv_head * group + head) * head_dim
         total = sum_of_lanes(load(buffers.totals + query * VECTOR_BYTES))
+        if inputs.sinks:
+            excess = floats(inputs.sinks)[kv_head * group + head] - floats(buffers.maxima)[query]
+            weight = exp_of_negative(-abs(excess))
+            total += weight if excess < 0 else np.float32(1) / weight
         rows.scale(buffers.sums + 4 * query * buffers.padded_dim, np.float32(1) / total, out, head_dim)
 
 
@@ -196,12 +212,14 @@ def _count_tiles(queries: int, heads_in_pass: int, threads: int) -> int:
 
 @Kernel
 def _attend(arguments: Any) -> None:
-    others = take_arguments(arguments, 17)
+    others = take_arguments(arguments, 20)
     qkv, kv_cache, page_table, context_lens, query_ranges, positions, dfs_ranges, out = others[:8]
-    q_heads, kv_heads, head_dim, page_size, table_width, window, prefill, cache_element_bytes, threads = others[8:]
+    q_heads, kv_heads, head_dim, page_size, table_width, window, prefill, cache_element_bytes = others[8:16]
+    sinks, scale, soft_cap, threads = others[16:]
     inputs = Inputs(
         qkv, kv_cache, ints(page_table), ints(context_lens), ints(query_ranges), ints(positions), ints(dfs_ranges),
         out, q_heads, kv_heads, head_dim, page_size, table_width, window, prefill, cache_element_bytes,
+        sinks, as_float(scale), as_float(soft_cap),
     )  # fmt: skip
     requests = arguments[REQUESTS]
     ranges = inputs.query_ranges
@@ -232,7 +250,7 @@ def _attend(arguments: Any) -> None:
 
 
 def accepts(inputs: Sequence[Tensor]) -> bool:
-    return are_floats(*inputs[:2]) and all(indices.dtype is torch.int32 for indices in inputs[2:])
+    return are_floats(*inputs[:2]) and all(indices.dtype is torch.int32 for indices in inputs[2:7])
 
 
 @computes_in_float32(except_inputs=[1])
@@ -244,13 +262,16 @@ def launch(
     window: int,
     prefill: bool,
     nodes: int,
+    scale: float = 0.0,
+    soft_cap: float = 0.0,
 ) -> None:
+    sinks = inputs[7] if len(inputs) > 7 else None
     _, kv_cache, page_table = inputs[:3]
     num_tokens, q_heads, head_dim = outputs[0].shape
     _, page_size, _, kv_heads, _ = kv_cache.shape
     requests, table_width = page_table.shape
     _attend.run(
-        *addresses(*inputs, *outputs),
+        *addresses(*inputs[:7], *outputs),
         q_heads,
         kv_heads,
         head_dim,
@@ -259,6 +280,9 @@ def launch(
         window,
         prefill,
         kv_cache.element_size(),
+        0 if sinks is None else sinks.data_ptr(),
+        float_argument(scale),
+        float_argument(soft_cap),
         torch.get_num_threads(),
         num_tokens=num_tokens,
         requests=requests,

@@ -42,6 +42,9 @@ class Inputs(NamedTuple):
     window: int
     prefill: int
     cache_element_bytes: int
+    sinks: int  # This is 0 if there are none.
+    scale: Any
+    soft_cap: Any
 
 
 class Task(NamedTuple):

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..attention import may_split
+from ..attention_reference import PLAIN_SOFTMAX, Softmax
 from ..launching import Launchable, architecture
 from .attention_paths import attend_to_paths
 from .attention_schedule import describe_requests, find_work, part_start, segments_between
@@ -68,7 +69,7 @@ def _attend_to_segment(
         # The next tile's pages are looked up now, so that Triton can ask for its keys while it multiplies these.
         next_n = offs_n + A.block_n
         pages = tl.load(request_pages + next_n // A.page_size, mask=next_n < cached_end, other=0)
-        qk = scores(q, k)
+        qk = scores(q, k, A)
         if not A.trees:  # noqa: SIM102 (The outer test is made while compiling.)
             if start_n + A.block_n > seen_by_all:
                 qk = tl.where(range_n[None, :] <= (last_visible - start_n)[:, None], qk, -INF)
@@ -100,8 +101,8 @@ def _keep_segment(
 @triton.jit(do_not_specialize=["num_requests", "num_tokens", "table_width", "num_shares", "num_slots"])
 def _attend(
     qkv: tl.tensor, kv_cache: tl.tensor, page_table: tl.tensor, context_lens: tl.tensor, query_ranges: tl.tensor,
-    positions: tl.tensor, out: tl.tensor, partials: tl.tensor, statistics: tl.tensor, stored: tl.tensor,
-    counters: tl.tensor, num_requests: tl.tensor, num_tokens: tl.tensor, table_width: tl.tensor,
+    positions: tl.tensor, sinks: tl.tensor, out: tl.tensor, partials: tl.tensor, statistics: tl.tensor,
+    stored: tl.tensor, counters: tl.tensor, num_requests: tl.tensor, num_tokens: tl.tensor, table_width: tl.tensor,
     num_shares: tl.tensor, num_slots: tl.tensor, A: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program attends from one query tile, for one KV head, to one part of the keys."""
@@ -156,24 +157,26 @@ def _attend(
             is_last = finishes_last(counters + (first_slot + tile_start) * A.kv_heads + kv_head, num_parts)
             state = merge_stored(states, tl.where(is_last, num_segments, 0), A)
             mask_m &= is_last
-        store_output(out, tokens * A.group * A.kv_heads + heads, mask_m, state, A)
+        store_output(out, sinks, tokens * A.group * A.kv_heads + heads, mask_m, state, A)
 
 
-def scratch(inputs: Sequence[Tensor], *, window: int, prefill: bool, nodes: int) -> list[tuple[int, torch.dtype]]:
+def scratch(inputs: Sequence[Tensor], *, prefill: bool, nodes: int, **_: float) -> list[tuple[int, torch.dtype]]:
     return workspace_sizes(*inputs[:2], trees=not prefill and nodes > 1)
 
 
 def launch(
     inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Sequence[Tensor],
-    *, window: int, prefill: bool, nodes: int,
+    *, window: int, prefill: bool, nodes: int, scale: float = 0.0, soft_cap: float = 0.0,
 ) -> None:  # fmt: skip
     trees = not prefill and nodes > 1
-    config = launch_attention(inputs[:6], outputs[0], workspace, window=window, trees=trees, prefill=prefill)
+    sinks = inputs[7] if len(inputs) > 7 else None
+    softmax = Softmax(scale, soft_cap, sinks)
+    config = launch_attention(inputs[:6], outputs[0], workspace, softmax, window=window, trees=trees, prefill=prefill)
     if trees:
         num_tokens = len(inputs[0])
         num_requests, table_width = inputs[2].shape
         attend_to_paths[num_tokens, config.kv_heads](
-            *inputs, *outputs, *workspace, num_requests, num_tokens, table_width,
+            *inputs[:7], sinks, *outputs, *workspace, num_requests, num_tokens, table_width,
             replace(config, block_m=block_size(config.group)), block_size(nodes),
         )  # fmt: skip
 
@@ -187,7 +190,7 @@ def workspace_sizes(qkv: Tensor, kv_cache: Tensor, *, trees: bool) -> list[tuple
 
 
 def launch_attention(
-    inputs: Sequence[Tensor | None], out: Tensor, workspace: Sequence[Tensor],
+    inputs: Sequence[Tensor | None], out: Tensor, workspace: Sequence[Tensor], softmax: Softmax = PLAIN_SOFTMAX,
     *, window: int, trees: bool = False, prefill: bool = False, causal: bool = True,
 ) -> AttentionConfig:  # fmt: skip
     """`inputs` are the first six of `tree_attention`. Without the last two, all requests have as many tokens."""
@@ -201,14 +204,15 @@ def launch_attention(
     # The tiles are as large as they can be without spilling registers. Heads wider than 128 need twice as many.
     # `block_n` decides the order of the sums, so it must not depend on the batch.
     is_16bit = qkv.element_size() == 2
-    block_n = 16 if not is_16bit else 64 if dim <= 128 and architecture() == 90 else 32
-    most_rows = 32 if not is_16bit or dim > 128 else 128 if prefill else 64
+    block_n = 16 if not is_16bit or dim > 256 else 64 if dim <= 128 and architecture() == 90 else 32
+    most_rows = 16 if dim > 256 else 32 if not is_16bit or dim > 128 else 128 if prefill else 64
     rows = most_rows if prefill else triton.cdiv(num_tokens, num_requests) * group
     block_m = max(block_size(rows, most_rows), block_size(group))
     query_len = num_tokens // num_requests if query_ranges is None else 0
     config = AttentionConfig(
-        kv_heads, group, dim, page_size, window, trees, causal, query_len, block_m, block_n, block_size(dim)
-    )
+        kv_heads, group, dim, page_size, window, trees, causal, query_len, block_m, block_n, block_size(dim),
+        softmax.scale or dim**-0.5, softmax.soft_cap,
+    )  # fmt: skip
 
     # Each request, and the padding, may end in a tile that is only partly full.
     block_q = block_m // group
@@ -217,9 +221,9 @@ def launch_attention(
     num_shares = min(num_shares, max_tiles * count_segments(table_width * page_size))
     num_slots = _count_slots(qkv, kv_cache) if may_split.get() else 0
     _attend[kv_heads, max_tiles + num_shares](
-        *inputs, out, *workspace, arrival_counters(qkv.device), num_requests, num_tokens, table_width,
+        *inputs, softmax.sinks, out, *workspace, arrival_counters(qkv.device), num_requests, num_tokens, table_width,
         num_shares, num_slots, config,
-        num_warps=8 if block_m * dim > 64 * 128 or dim > 128 else 4, num_stages=3,
+        num_warps=8 if block_m * dim > 64 * 128 or dim > 128 else 4, num_stages=2 if dim > 256 else 3,
     )  # fmt: skip
     return config
 

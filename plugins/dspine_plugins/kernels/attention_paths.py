@@ -29,8 +29,8 @@ from .synchronization import wait_for_inputs
 @triton.jit(do_not_specialize=["num_requests", "num_tokens", "table_width"])
 def attend_to_paths(
     qkv: tl.tensor, kv_cache: tl.tensor, page_table: tl.tensor, context_lens: tl.tensor, query_ranges: tl.tensor,
-    positions: tl.tensor, dfs_ranges: tl.tensor, out: tl.tensor, partials: tl.tensor, statistics: tl.tensor,
-    stored: tl.tensor, num_requests: tl.tensor, num_tokens: tl.tensor, table_width: tl.tensor,
+    positions: tl.tensor, dfs_ranges: tl.tensor, sinks: tl.tensor, out: tl.tensor, partials: tl.tensor,
+    statistics: tl.tensor, stored: tl.tensor, num_requests: tl.tensor, num_tokens: tl.tensor, table_width: tl.tensor,
     A: tl.constexpr, BLOCK_NODES: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one token and one KV head.
@@ -78,5 +78,5 @@ def attend_to_paths(
         depths = offs_n - context_len
         ancestors = query_start + tl.sum((path_so_far[None, :] <= depths[:, None]).to(tl.int32), 1)
         k, v = load_keys(qkv, kv_cache, kv_head, offs_n, mask_n, pages, ancestors, context_len, A)
-        state = add_tile(state, tl.where(mask_n[None, :], scores(q, k), -INF), v, A)
-    store_output(out, token * A.group * A.kv_heads + heads, mask_m, merge(total, state), A)
+        state = add_tile(state, tl.where(mask_n[None, :], scores(q, k, A), -INF), v, A)
+    store_output(out, sinks, token * A.group * A.kv_heads + heads, mask_m, merge(total, state), A)

@@ -14,6 +14,7 @@ import triton.language as tl
 
 from .common import dot, load_tile, ordered_sum, store_tile
 
+_LOG2_E = tl.constexpr(1.4426950408889634)
 SHORTEST_SEGMENT = tl.constexpr(256)
 _FIRST_DOUBLING = tl.constexpr(2048)
 _DOUBLINGS = tl.constexpr(5)
@@ -35,6 +36,8 @@ class AttentionConfig:
     block_m: int  # A row is one query head of one token, so each key is read once for a whole group.
     block_n: int
     block_d: int
+    scale: float
+    soft_cap: float
 
 
 @triton.jit
@@ -90,15 +93,20 @@ def load_keys(
 
 
 @triton.jit
-def scores(q: tl.tensor, k: tl.tensor) -> tl.tensor:
-    return dot(q, tl.trans(k), tl.zeros((q.shape[0], k.shape[0]), tl.float32))
+def scores(q: tl.tensor, k: tl.tensor, A: tl.constexpr) -> tl.tensor:
+    """The scale is left to `add_tile`, so the soft cap is divided by it here."""
+    qk = dot(q, tl.trans(k), tl.zeros((q.shape[0], k.shape[0]), tl.float32))
+    if A.soft_cap > 0:
+        CAP: tl.constexpr = A.soft_cap / A.scale
+        qk = CAP - 2 * CAP / (1 + tl.exp2(qk * (2 * _LOG2_E / CAP)))  # This is CAP * tanh(qk / CAP).
+    return qk
 
 
 @triton.jit
 def add_tile(state: tl.tuple, qk: tl.tensor, v: tl.tensor, A: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Fold one tile of keys into a state, given their `scores`. A key that a row does not see has a score of -inf."""
     m_i, l_i, acc = state
-    SCALE: tl.constexpr = 1.4426950408889634 * A.dim**-0.5  # With log2(e) in it, the softmax can use `exp2`.
+    SCALE: tl.constexpr = _LOG2_E * A.scale  # With log2(e) in it, the softmax can use `exp2`.
     m_new = tl.maximum(m_i, tl.max(qk, 1) * SCALE)
     p = tl.exp2(tl.fma(qk, SCALE, -m_new[:, None]))
     alpha = tl.exp2(m_i - m_new)
@@ -118,9 +126,14 @@ def merge(earlier: tl.tuple, later: tl.tuple) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def store_output(out: tl.tensor, rows: tl.tensor, mask_m: tl.tensor, state: tl.tuple, A: tl.constexpr) -> None:
-    """A row that saw no key, as padding does, gets zeros."""
-    _, l_i, acc = state
+def store_output(
+    out: tl.tensor, sinks: tl.tensor, rows: tl.tensor, mask_m: tl.tensor, state: tl.tuple, A: tl.constexpr
+) -> None:
+    """A row that saw no key, as padding does, gets zeros. A sink adds only to the softmax's denominator."""
+    m_i, l_i, acc = state
+    if sinks is not None:
+        sink = tl.load(sinks + rows % (A.group * A.kv_heads), mask=mask_m, other=0.0)
+        l_i += tl.exp2(tl.minimum(sink * _LOG2_E - m_i, 126.0))
     inverse = 1 / tl.where(l_i == 0, 1.0, l_i)
     store_tile(out, rows, mask_m, tl.arange(0, A.block_d), A.dim, acc * inverse[:, None])
 
