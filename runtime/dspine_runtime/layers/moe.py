@@ -32,8 +32,8 @@ class MixtureOfExperts(nn.Module):
         self.router = exact.linear(moe.router, *(["mlp.shared_expert_gate"] if moe.shared_experts else []))
         gate_ups, downs = zip(*_routed_experts(weights, moe), *_shared_experts(weights, moe))
         packs = bool(weights.pack_for and self.router.weight.is_cpu and mixture_of_experts.cpu_kernel)
-        self.gate_up, self.gate_up_scales = _stack(gate_ups, packs)
-        self.down, self.down_scales = _stack(downs, packs)
+        self.gate_up, self.gate_up_scales = stack_experts(gate_ups, packs)
+        self.down, self.down_scales = stack_experts(downs, packs)
 
     def forward(self, x: Normed) -> Tensor:
         moe = self.config
@@ -80,7 +80,7 @@ def _shared_experts(weights: WeightLoader, moe: MoEConfig) -> Iterator[Expert]:
         yield as_matrix(gate_up.flatten(0, 1), quantization), as_matrix(down_part.contiguous(), quantization)
 
 
-def _stack(matrices: Sequence[WeightMatrix], packs: bool) -> tuple[Tensor, Tensor | None]:
+def stack_experts(matrices: Sequence[WeightMatrix], packs: bool) -> tuple[Tensor, Tensor | None]:
     """Return all the experts' weights, and their scales if they have any."""
     if packs:
         packed = [matrix.to_panels() for matrix in matrices]
