@@ -37,8 +37,11 @@ _INTEGER_TENSORS = {"d2t": ("I64", "I32"), "t2d": ("BOOL",)}  # These describe a
 # Tensors whose names end like this are read as float32, whatever the model's dtype.
 _FLOAT32_SUFFIXES = ("weight_scale", "weight_scale_inv", "A_log", "dt_bias")
 _PROJECTION_SUFFIXES = ("_proj.weight", "_proj", "put_linear.weight")  # The last two are stacks of experts.
-# A vision tower and multi-token prediction layers are never loaded.
-_SKIPPED_PREFIXES = ("model.visual.", "mtp.")
+# Vision and audio towers, multi-token prediction layers and the causal masks that old models saved are never loaded.
+_SKIPPED = re.compile(
+    r"^(model\.visual|mtp)\.|^(model\.)?((vision|audio)_(tower|embedder)|embed_(vision|audio)|multi_modal_projector)\."
+    r"|\.(attn|attention)\.(masked_)?bias$"
+)
 
 
 class ModelFiles:
@@ -98,8 +101,9 @@ class ModelFiles:
             except (SafetensorError, OSError) as error:
                 raise CheckpointError(f"{path} is damaged or incomplete: {error}") from error
             for key in file.keys():  # noqa: SIM118
-                name = key.replace("model.language_model.", "model.").removeprefix(self._prefix)
-                if key.startswith(_SKIPPED_PREFIXES) or name.startswith(_SKIPPED_PREFIXES):
+                name = key.removeprefix("language_model.").replace("model.language_model.", "model.")
+                name = name.removeprefix(self._prefix)
+                if _SKIPPED.search(key) or _SKIPPED.search(name):
                     continue
                 if name in stored:
                     raise CheckpointError(f"{path}: tensor {key} is stored twice")
@@ -108,6 +112,10 @@ class ModelFiles:
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
+
+    def shapes_matching(self, pattern: str) -> Shapes:
+        """The shapes of the stored tensors in whose names a regular expression is found."""
+        return {name: tuple(self._slice(name).get_shape()) for name in self._stored if re.search(pattern, name)}
 
     def check(self, required: Shapes, optional: Shapes, fp8: Collection[str] = ()) -> None:
         """Refuse a missing, unknown or misshapen tensor, from the headers alone. Those in `fp8` must be FP8."""
