@@ -11,7 +11,6 @@ from dspine_runtime.backends.selector import open_engines
 from dspine_runtime.checkpoints.bundle import Bundle, TrtEngines
 from dspine_runtime.checkpoints.files import ModelFiles
 from dspine_runtime.checkpoints.target import TargetCheckpoint
-from dspine_runtime.config.decoder import EMBEDDING
 from dspine_runtime.config.drafters.block import BlockConfig
 from dspine_runtime.models.drafters.registry import make_tables
 from dspine_runtime.utils.device import architecture, dtype_name
@@ -52,7 +51,7 @@ class EngineBuild:
 
     def compare(self, bundle: Bundle, target: TargetCheckpoint, device: torch.device) -> str:
         """Raise BuildError unless the engines match the reference. Only the target's embedding and head are read."""
-        embedding, head = map(target.files.reader(device, self.dtype), (EMBEDDING, target.head_name))
+        embedding, head = map(target.files.reader(device, self.dtype), (target.embedding_name, target.head_name))
         read = self.draft.reader(device, self.dtype)
         tables = make_tables(self.config, read, head)
         modules = torch_backend(self.config, read)

@@ -3,13 +3,12 @@
 The target is the teacher and the drafter is the student. Per-token tensors here have the shape [blocks, depth, ...].
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-from dspine_plugins.norm import rms_norm
 
 from .data.batches import Batch
 from .schedule import StepSchedule
@@ -28,8 +27,8 @@ class Teacher(NamedTuple):
     """The target's final norm and LM head, which turn its last layer's hidden states into logits."""
 
     head: Tensor
-    norm: Tensor
-    eps: float
+    final_norm: Callable[[Tensor], Tensor]
+    logit_soft_cap: float
     last_layer_index: int  # This indexes the layer dimension of `Batch.states`.
     logit_projection: Tensor  # `logit_variance_projection` computes this.
 
@@ -110,8 +109,11 @@ def _teacher_outputs(teacher: Teacher, batch: Batch, head: Tensor) -> tuple[Tens
     depth = batch.labels.shape[2]
     device = head.device
     last_layer = batch.states[:, :, teacher.last_layer_index].to(head.dtype)
-    hidden = rms_norm(last_layer, teacher.norm, eps=teacher.eps).flatten(0, 1)
-    probs = F.linear(hidden, head).float().softmax(-1).to(head.dtype)
+    hidden = teacher.final_norm(last_layer).flatten(0, 1)
+    logits = F.linear(hidden, head).float()
+    if cap := teacher.logit_soft_cap:
+        logits = cap * (logits / cap).tanh()
+    probs = logits.softmax(-1).to(head.dtype)
     in_conversation = (batch.anchors[..., None] + torch.arange(depth, device=device)).clamp(max=length - 1)
     conversation_starts = length * torch.arange(num_conversations, device=device)[:, None, None]
     token_indices = (in_conversation + conversation_starts).flatten(0, 1)

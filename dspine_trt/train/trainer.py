@@ -70,8 +70,8 @@ class Trainer:
         head = self._embedding if target.head_matrix is target.embedding else target.head_matrix.clone()
         self._teacher = Teacher(
             head=head,
-            norm=[*target.layers][-1].next_norm.clone(),
-            eps=target.config.eps,
+            final_norm=target.copy_final_norm(),
+            logit_soft_cap=target.logit_soft_cap,
             last_layer_index=self._layer_ids.index(target.config.layers - 1),
             logit_projection=logit_variance_projection(head, torch.from_numpy(token_counts).to(ranks.device)),
         )

@@ -10,6 +10,7 @@ from dspine_runtime.config.decoder import EMBEDDING, HEAD, DecoderConfig, Shapes
 from dspine_runtime.config.defaults import with_defaults
 from dspine_runtime.config.keys import check_target_keys
 from dspine_runtime.models.causal_lm import CausalLM
+from dspine_runtime.models.generic.config import GenericConfig
 from dspine_runtime.models.registry import ARCHITECTURES, model_class
 from dspine_runtime.text.tokenizer import Tokenizer, find_file
 from dspine_runtime.utils.json_config import Settings
@@ -21,7 +22,7 @@ from .files import ModelFiles
 class TargetConfig:
     """Everything that a language model's `config.json` decides."""
 
-    model_class: type[CausalLM]
+    model_class: type[CausalLM] | None  # It is None for a family that runs through Transformers' own modules.
     decoder: DecoderConfig
     tied: bool  # The LM head is the embedding.
     max_positions: int
@@ -29,8 +30,11 @@ class TargetConfig:
     @classmethod
     def read(cls, config: Settings) -> "TargetConfig":
         names = config.get("architectures", list)
-        if len(names) != 1 or str(names[0]) not in ARCHITECTURES:
-            config.refuse("architectures", f"is {names}, but a target must be one of {', '.join(ARCHITECTURES)}")
+        if len(names) != 1:
+            config.refuse("architectures", f"is {names}, but must name one model")
+        if str(names[0]) not in ARCHITECTURES:
+            generic = GenericConfig.read(config)
+            return cls(None, generic, generic.tied, generic.max_positions)
         family = model_class(names[0])
         config.require("model_type", family.model_type)
         text = with_defaults(_text_settings(config), family.transformers_config)
@@ -43,11 +47,19 @@ class TargetConfig:
         max_positions = max(text.positive("max_position_embeddings"), decoder.rope.extended_length)
         return cls(family, decoder, tied, max_positions)
 
+    @property
+    def table_names(self) -> tuple[str, str]:
+        """The names of the embedding's tensor, and of an untied head's."""
+        if isinstance(self.decoder, GenericConfig):
+            return self.decoder.layouts[0].embedding, self.decoder.layouts[0].head
+        return EMBEDDING, HEAD
+
     def tensor_shapes(self) -> Shapes:
+        embedding, head = self.table_names
         shapes = self.decoder.tensor_shapes("model.")
-        shapes[EMBEDDING] = self.decoder.vocabulary, self.decoder.hidden
+        shapes[embedding] = self.decoder.vocabulary, self.decoder.hidden
         if not self.tied:
-            shapes[HEAD] = shapes[EMBEDDING]
+            shapes[head] = shapes[embedding]
         return shapes
 
 
@@ -79,10 +91,15 @@ class TargetCheckpoint:
         return tuple(dict.fromkeys(token for token in tokens if self._is_token(token)))
 
     def check_weights(self) -> None:
-        config = self._config_as_stored()
+        config = self.config_as_stored()
         decoder = config.decoder
         required = config.tensor_shapes()
-        optional = {HEAD: required[EMBEDDING]}
+        embedding, head = config.table_names
+        optional = {head: required[embedding]}
+        if isinstance(decoder, GenericConfig):
+            ignored = self.files.shapes_matching("|".join(decoder.ignored_tensors))
+            self.files.check(required, {**ignored, **required, **optional})
+            return
         for layer in range(decoder.layers):  # Old versions of Transformers saved the RoPE frequencies.
             optional[f"model.layers.{layer}.self_attn.rotary_emb.inv_freq"] = (decoder.head_dim // 2,)
         fp8_weights = [name for name in required if decoder.stored and name.endswith("_proj.weight")]
@@ -100,14 +117,23 @@ class TargetCheckpoint:
         return torch.bfloat16 if "bfloat16" in names else torch.float32
 
     @property
+    def embedding_name(self) -> str:
+        return self.config_as_stored().table_names[0]
+
+    @property
     def head_name(self) -> str:
         """The name of the LM head's tensor. As in Transformers, a tied model uses a stored head if that differs."""
         files = self.files
-        is_shared = self.config.tied and (HEAD not in files or files.tensor(HEAD).equal(files.tensor(EMBEDDING)))
-        return EMBEDDING if is_shared else HEAD
+        embedding, head = self.config_as_stored().table_names
+        is_shared = self.config.tied and (head not in files or files.tensor(head).equal(files.tensor(embedding)))
+        return embedding if is_shared else head
 
-    def _config_as_stored(self) -> TargetConfig:
+    def config_as_stored(self) -> TargetConfig:
         """Only the tensors' names show whether experts are stacked, since each family is published both ways."""
+        decoder = self.config.decoder
+        if isinstance(decoder, GenericConfig):
+            layout = max(decoder.layouts, key=lambda layout: sum(name in self.files for name in layout.shapes))
+            return replace(self.config, decoder=replace(decoder, layouts=(layout,)))
         moe = self.config.decoder.moe
         if not moe or not moe.layers:
             return self.config

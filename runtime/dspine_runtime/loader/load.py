@@ -14,6 +14,8 @@ from dspine_runtime.checkpoints.bundle import Bundle
 from dspine_runtime.checkpoints.drafters.block import BlockCheckpoint
 from dspine_runtime.checkpoints.drafters.lm import LMCheckpoint
 from dspine_runtime.checkpoints.pair import Checkpoints
+from dspine_runtime.checkpoints.target import TargetCheckpoint
+from dspine_runtime.config.decoder import DecoderConfig
 from dspine_runtime.core.limits import Limits
 from dspine_runtime.core.round_shapes import RoundShapes
 from dspine_runtime.engine.core import EngineCore, MakeDraftPolicy
@@ -22,10 +24,11 @@ from dspine_runtime.engine.remote.client import DraftClient
 from dspine_runtime.engine.remote.plugin import RemoteDrafts
 from dspine_runtime.executor.model_runner import Execution, ModelRunner
 from dspine_runtime.executor.round import RoundExecutor
-from dspine_runtime.layers.linear import LMHead, pack_weights
+from dspine_runtime.layers.linear import pack_weights
 from dspine_runtime.layers.quantization import as_matrix
 from dspine_runtime.models.causal_lm import CausalLM
 from dspine_runtime.models.drafters.registry import make_tables
+from dspine_runtime.models.generic.config import GenericConfig
 from dspine_runtime.planner.cost_model import Costs
 from dspine_runtime.planner.learning import LearningPlanner
 from dspine_runtime.planner.policy import MARGIN, NGRAM_MARGIN, NgramRounds, Planner
@@ -72,15 +75,29 @@ def load_target(checkpoints: Checkpoints, options: ResolvedArgs) -> CausalLM:
     check_fits(checkpoint, config, options.dtype, options.gemm_dtype, options.device)
     checkpoint.check_weights()
     with make_current(options.device):
-        read = checkpoint.files.reader(options.device, options.dtype, for_packing=True)
-        model = checkpoint.config.model_class(config, read, checkpoint.head_name, pack_for=options.gemm_dtype)
+        model = _read_model(checkpoint, config, options)
         if options.quantization == "int8":
             _quantize_head(model)
         return _prepared(model, options)
 
 
+def _read_model(checkpoint: TargetCheckpoint, config: DecoderConfig, options: ResolvedArgs) -> CausalLM:
+    """`config` is the checkpoint's own, perhaps quantised."""
+    files = checkpoint.files
+    if model_class := checkpoint.config.model_class:
+        read = files.reader(options.device, options.dtype, for_packing=True)
+        return model_class(config, read, checkpoint.head_name, pack_for=options.gemm_dtype)
+    from dspine_runtime.models.generic.causal_lm import GenericCausalLM  # This imports Transformers.
+
+    stored = replace(cast(GenericConfig, checkpoint.config_as_stored().decoder), quantization=config.quantization)
+    read = files.reader(torch.device("cpu"), options.dtype)
+    model = GenericCausalLM(stored, files.config, read, checkpoint.head_name)
+    model.place(options.device, options.gemm_dtype)
+    return model
+
+
 def _quantize_head(model: CausalLM) -> None:
-    model.head = LMHead(as_matrix(model.head_matrix, "int8"))
+    model.set_head(as_matrix(model.head_matrix, "int8"))
 
 
 @torch.inference_mode()
@@ -192,8 +209,7 @@ class _Loader:
         drafting = options.drafting
         config = draft.config.at(drafting.draft_precision)
         config = config.drafting(drafting.max_draft_tokens, chain=drafting.speculation == "chain")
-        read = draft.files.reader(options.device, options.dtype, for_packing=True)
-        model = draft.model.config.model_class(config.decoder, read, draft.model.head_name, pack_for=options.gemm_dtype)
+        model = _read_model(draft.model, config.decoder, options)
         if drafting.draft_precision == "int8":
             _quantize_head(model)
         weights = _weights(target, _prepared(model, options))

@@ -1,6 +1,6 @@
 """The base class of every language model, whether it is the target or a small model that drafts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import ClassVar
 
@@ -21,6 +21,7 @@ from dspine_runtime.layers.gated_delta_net import GDNMetadata
 from dspine_runtime.layers.linear import LMHead, frozen
 from dspine_runtime.layers.mlp import GatedMLP
 from dspine_runtime.layers.moe import MixtureOfExperts
+from dspine_runtime.layers.quantization import WeightMatrix
 from dspine_runtime.layers.rotary import Rotary
 from dspine_runtime.layers.weight_loader import Reader, WeightLoader
 from dspine_runtime.utils.json_config import Settings
@@ -39,6 +40,9 @@ class CausalLM(nn.Module):
     transformers_config: ClassVar[str]  # The name of the Transformers class that supplies the config's defaults.
     extra_keys: ClassVar[tuple[str, ...]] = ()  # The config keys that the family reads and `config/keys.py` lacks.
     loads_fp8: ClassVar[bool] = True  # Whether checkpoints that are stored in FP8 are supported.
+
+    logit_soft_cap = 0.0  # `head` turns a logit x into `cap * tanh(x / cap)`. 0 means no cap.
+    variance: str | None = None  # Why the model's own layers are not batch-invariant, if they are not.
 
     @classmethod
     def read_config(cls, config: Settings) -> DecoderConfig:
@@ -69,10 +73,19 @@ class CausalLM(nn.Module):
             last_layer.next_norm = frozen(last_layer.next_norm.float() * config.logit_scale)
         # `head` may later be packed or quantised. Drafters look rows up in `head_matrix`, which stays plain.
         self.head_matrix = self.embedding if head_name == EMBEDDING else frozen(read(head_name))
-        self.head = LMHead(self.head_matrix)
+        self.set_head(self.head_matrix)
         self.rotary = Rotary(config, self.embedding.device)
         self._cpu_graphs = WeakIdKeyDictionary()
         """By the first layer's KV cache, the graphs that use that cache. They go when it does."""
+
+    def set_head(self, matrix: WeightMatrix | Tensor) -> None:
+        self.head = LMHead(matrix)
+
+    def copy_final_norm(self) -> Callable[[Tensor], Tensor]:
+        """Return a function from the last layer's hidden states to the input of `head`, which autograd accepts."""
+        *_, last_layer = self.layers
+        weight = last_layer.next_norm.clone()
+        return lambda x: rms_norm(x, weight, eps=self.config.eps)
 
     def forward(
         self,

@@ -95,9 +95,10 @@ class Startup:
 
     def check_invariance(self, engine: EngineCore, *, required: bool) -> bool:
         """Whether the target is batch-invariant on its device. If it is not, this warns, or refuses if `required`."""
-        if not self._checker:
+        problem = engine.executor.target.variance
+        if not problem and not self._checker:
             return True
-        problem = engine.runner.do(partial(find_variance, engine.executor, engine.runner.shapes))
+        problem = problem or engine.runner.do(partial(find_variance, engine.executor, engine.runner.shapes))
         if not problem:
             self.note(Check("batch invariance", "passed", "steps, trees and prefill give the same bits"))
             return True

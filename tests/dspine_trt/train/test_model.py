@@ -48,8 +48,8 @@ def student_of(weights, target, injects=True, config=None):
 
 
 def teacher_of(target):
-    head, norm = target.head_matrix.clone(), [*target.layers][-1].next_norm.clone()
-    return Teacher(head, norm, target.config.eps, -1, logit_variance_projection(head, torch.ones(272)))
+    head = target.head_matrix.clone()
+    return Teacher(head, target.copy_final_norm(), 0.0, -1, logit_variance_projection(head, torch.ones(272)))
 
 
 def test_a_training_block_gives_the_authors_tensors(pair, target, batches):

@@ -34,6 +34,8 @@ class MergedFiles(ModelFiles):
         self.name = name or base.name
         self.adapter = adapter
         self._base = TargetCheckpoint(base)
+        if self._base.config.table_names != _TOKEN_TABLES:
+            base.config.refuse("architectures", f"names a model without {EMBEDDING}, so no adapter can be merged")
         self.config = base.config.with_values(self._merged_config(base.config.values))
 
     @property

@@ -8,7 +8,6 @@ from dspine_runtime.checkpoints.target import TargetCheckpoint
 from dspine_runtime.config.drafters.block import BlockConfig
 from dspine_runtime.config.drafters.dspark import SpecForgeDSparkConfig
 from dspine_runtime.models.drafters.registry import read_block_config
-from dspine_runtime.models.registry import ARCHITECTURES
 from dspine_runtime.utils.errors import CheckpointError, check_choice
 
 from .block import BlockCheckpoint
@@ -23,6 +22,12 @@ RUN_RECORD = "training/run.json"
 """`dspine train` writes this file in its output folder when a run starts."""
 
 
+def _is_language_model(architecture: object) -> bool:
+    """EAGLE's heads are named like language models, and are refused among the block drafters."""
+    name = str(architecture)
+    return name.endswith(("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")) and "eagle" not in name.lower()
+
+
 def open_drafter(source: Source, target: TargetCheckpoint) -> DraftCheckpoint:
     folder = Path(source).expanduser()
     if (folder / RUN_RECORD).exists() and not (folder / "config.json").exists():
@@ -33,7 +38,7 @@ def open_drafter(source: Source, target: TargetCheckpoint) -> DraftCheckpoint:
     files = ModelFiles(source, prefix="model.")
     if "speculators_model_type" in files.config:
         files = open_speculators(source, files.config)
-    elif any(name in files.config.get("architectures", list) for name in ARCHITECTURES):
+    elif any(map(_is_language_model, files.config.get("architectures", list))):
         return LMCheckpoint(ModelFiles(source), target)
     elif is_specforge(files):
         files = SpecForgeFiles(source, prefix="model.")
