@@ -39,6 +39,7 @@ FAMILIES = {
     "olmo 2": ("olmo2", {}),
     "gpt-oss": ("gpt_oss", SLIDING | EXPERTS | {"swiglu_limit": 1.0}),
     "mixtral": ("mixtral", EXPERTS | {"sliding_window": 9}),
+    "qwen2 moe": ("qwen2_moe", {"num_experts": 5, "moe_intermediate_size": 20, "shared_expert_intermediate_size": 28}),
     "cohere": ("cohere", {"logit_scale": 0.3}),
     "gpt-2": ("gpt2", {}),
 }

@@ -23,6 +23,7 @@ from dspine_trt.train.storage import locked
 from dspine_trt.train.trainer import Trainer
 from tests.dspine_trt.train.support import report
 from tests.support.families import make_variant
+from tests.support.generic import save_family
 from tests.support.hybrid import save_hybrid
 from tests.support.kit import ANSWERS, CASES, DRAFTER, KIT, PROMPTS, ROOT, TARGET, as_specforge, edited, ids, open_kit
 
@@ -82,6 +83,13 @@ def test_a_hybrid_target_gets_a_drafter(train, tmp_path):
     save_hybrid(tmp_path / "hybrid")
     assert train("--target", tmp_path / "hybrid", "--max-tokens", 40, tokens=400)[0] == 0
     with open_kit(tmp_path / "hybrid", tmp_path / "drafter", speculation="chain") as llm:
+        assert llm.generate(PROMPTS[0], SamplingParams(max_tokens=4)).speculation.drafted[0] == 11
+
+
+def test_a_target_of_the_transformers_backend_gets_a_drafter(train, tmp_path):
+    save_family(tmp_path / "gemma", "gemma 2")
+    assert train("--target", tmp_path / "gemma", "--max-tokens", 40, tokens=400)[0] == 0
+    with open_kit(tmp_path / "gemma", tmp_path / "drafter", speculation="chain") as llm:
         assert llm.generate(PROMPTS[0], SamplingParams(max_tokens=4)).speculation.drafted[0] == 11
 
 

@@ -16,6 +16,8 @@ from dspine_plugins.attention import AttentionMetadata, paged_attention
 from dspine_plugins.attention_reference import Softmax
 from dspine_plugins.rope import norm_rope_store
 
+from .tracing import UnsupportedModel
+
 IMPLEMENTATION = "dspine"
 """No mask function has this name, so Transformers builds no masks."""
 
@@ -78,7 +80,7 @@ def _attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    attention_mask: None,
+    attention_mask: Tensor | None,
     *,
     forward_pass: ForwardPass,
     scaling: float | None = None,
@@ -87,6 +89,8 @@ def _attention(
     **_: object,
 ) -> tuple[Tensor, None]:
     """It takes [1, heads, tokens, dim], and returns [1, tokens, heads, dim] and no weights."""
+    if attention_mask is not None:
+        raise UnsupportedModel("builds an attention mask of its own")
     sinks = None if s_aux is None else s_aux.float()
     softmax = Softmax(float(scaling or q.shape[-1] ** -0.5), float(softcap or 0), sinks)
     q, k, v = (tensor[0].transpose(0, 1) for tensor in (q, k, v))

@@ -22,7 +22,7 @@ from dspine_runtime.utils.json_config import Settings
 
 from .attention import IMPLEMENTATION, ForwardPass
 from .config import GenericConfig
-from .experts import ROUTER_OPERATORS, Router, is_experts, is_router, take_experts
+from .experts import ROUTER_OPERATORS, Router, is_experts, is_router, take_experts, use_our_sigmoid
 from .family import find_family, freeze_rope
 from .layers import Activation, CappedHead, Norm, Projection, replacement_for
 from .self_check import EagerRun
@@ -59,6 +59,9 @@ class GenericCausalLM(CausalLM):
         model.config._attn_implementation = IMPLEMENTATION
         with references_only():
             _replace(self.decoder, replacement_for)
+        for name, operators in self.config.variant_operators.items():
+            if "sigmoid" in operators:
+                use_our_sigmoid(model.get_submodule(name))
         self.variance = _find_variance(model, self.config.variant_operators)
         _replace(self.decoder, lambda module: Router(module) if is_router(module) else None)
         for index, layer in enumerate(self.layers):
@@ -178,7 +181,7 @@ def _find_variance(model: nn.Module, variant_operators: dict[str, list[str]]) ->
         if isinstance(module, Projection | Norm | Activation):
             continue
         for operator in operators:
-            if not (is_router(module) and operator in ROUTER_OPERATORS):
+            if operator not in (ROUTER_OPERATORS if is_router(module) else ("sigmoid",)):
                 return f"PyTorch runs {operator} in {name}"
     return None
 

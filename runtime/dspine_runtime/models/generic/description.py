@@ -22,7 +22,6 @@ _SAVED_BUFFERS = r"rotary_emb\.inv_freq$"  # Old versions of Transformers saved 
 def describe(config: Settings) -> dict[str, Any]:
     """Return the fields of a `GenericConfig` in a form that suits JSON, or refuse the model."""
     model_class, text = find_family(config)
-    max_positions, shortened_by = longest_context(config, text)
     try:
         with torch.device("meta"):
             model = model_class(text).eval()
@@ -36,6 +35,7 @@ def describe(config: Settings) -> dict[str, Any]:
         problem = f"which cannot run with another attention function, or with this config ({summarize(error)})"
         config.refuse("architectures", f"names {model_class.__name__}, {problem}")
 
+    max_positions, shortened_by = longest_context(config, text)
     vocabulary, hidden = model.get_input_embeddings().weight.shape
     widest = max(trace.attention, key=lambda call: call.kv_heads * call.head_dim)
     intermediate = text.to_dict().get("intermediate_size")

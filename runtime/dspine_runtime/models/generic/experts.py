@@ -38,7 +38,16 @@ class Router(nn.Module):
             return self.router(*inputs, **options)
 
 
-class _RowInvariant(TorchFunctionMode):
+class _OurSigmoid(TorchFunctionMode):
+    """On a CPU, PyTorch's sigmoid rounds the last few elements of a tensor in another way than the rest."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function in (torch.sigmoid, Tensor.sigmoid):
+            function = _sigmoid
+        return function(*arguments, **keywords or {})
+
+
+class _RowInvariant(_OurSigmoid):
     def __init__(self, projection: Projection | None) -> None:
         super().__init__()
         self._projection = projection
@@ -51,9 +60,7 @@ class _RowInvariant(TorchFunctionMode):
             function = _top_k
         elif function in (torch.sum, Tensor.sum) and (len(arguments) > 1 or "dim" in keywords):
             function = _ordered_sum
-        elif function in (torch.sigmoid, Tensor.sigmoid):
-            function = _sigmoid
-        return function(*arguments, **keywords)
+        return super().__torch_function__(function, types, arguments, keywords)
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """Some routers widen their inputs to float32 first, which the GEMM does as it sums."""
@@ -117,9 +124,20 @@ class SeparateExperts(nn.Module):
 
     def _run(self, expert: int, x: Tensor) -> Tensor:
         gate_up = self.gate_ups[expert](x)
-        with _RowInvariant(None):
+        with _OurSigmoid():
             hidden = self.gate(gate_up)
         return self.downs[expert](hidden)
+
+
+def use_our_sigmoid(module: Any) -> None:
+    """Make a module that calls PyTorch's sigmoid, as the gate of a shared expert does, call ours."""
+    forward = module.forward
+
+    def forward_with_our_sigmoid(*inputs: Any, **options: Any) -> Any:
+        with _OurSigmoid():
+            return forward(*inputs, **options)
+
+    module.forward = forward_with_our_sigmoid
 
 
 def is_router(module: nn.Module) -> bool:
