@@ -206,6 +206,8 @@ def launch_attention(
     is_16bit = qkv.element_size() == 2
     block_n = 16 if not is_16bit or dim > 256 else 64 if dim <= 128 and architecture() == 90 else 32
     most_rows = 16 if dim > 256 else 32 if not is_16bit or dim > 128 else 128 if prefill else 64
+    if softmax.soft_cap or softmax.sinks is not None:
+        most_rows = min(most_rows, 32)
     rows = most_rows if prefill else triton.cdiv(num_tokens, num_requests) * group
     block_m = max(block_size(rows, most_rows), block_size(group))
     query_len = num_tokens // num_requests if query_ranges is None else 0

@@ -39,7 +39,7 @@ from dspine_runtime.spec_decode.lm_drafter import LAG, LMDrafter
 from dspine_runtime.spec_decode.ngram_drafter import NgramDrafter
 from dspine_runtime.spec_decode.tree_builder import Drafting, TreeBuilder
 from dspine_runtime.startup.gemm_autotune import autotune_gemms
-from dspine_runtime.startup.kv_sizing import check_fits, fit_cache
+from dspine_runtime.startup.kv_sizing import check_fits, fit_cache, host_memory, weight_bytes
 from dspine_runtime.startup.preparation import Startup
 from dspine_runtime.startup.results import Check
 from dspine_runtime.utils.device import make_current
@@ -87,6 +87,10 @@ def _read_model(checkpoint: TargetCheckpoint, config: DecoderConfig, options: Re
     if model_class := checkpoint.config.model_class:
         read = files.reader(options.device, options.dtype, for_packing=True)
         return model_class(config, read, checkpoint.head_name, pack_for=options.gemm_dtype)
+    needed = weight_bytes(checkpoint, config, options.dtype, options.dtype)
+    if needed > host_memory():
+        sizes = f"{needed / 1e9:.0f} GB of the host's {host_memory() / 1e9:.0f}"
+        raise ValueError(f"the Transformers backend loads unquantised weights first, which need {sizes}")
     from dspine_runtime.models.generic.causal_lm import GenericCausalLM  # This imports Transformers.
 
     stored = replace(cast(GenericConfig, checkpoint.config_as_stored().decoder), quantization=config.quantization)

@@ -63,7 +63,7 @@ class GenericCausalLM(CausalLM):
             if "sigmoid" in operators:
                 use_our_sigmoid(model.get_submodule(name))
         self.variance = _find_variance(model, self.config.variant_operators)
-        _replace(self.decoder, lambda module: Router(module) if is_router(module) else None)
+        _replace(self.decoder, lambda module: Router(module, self.embedding.dtype) if is_router(module) else None)
         for index, layer in enumerate(self.layers):
             layer.register_forward_hook(partial(_record_hidden_states, index), with_kwargs=True)
         eager.compare(self)

@@ -26,16 +26,24 @@ _UNCHOSEN = -1e4  # This is below the logarithm of any weight.
 class Router(nn.Module):
     """Runs a family's router with our GEMM, with sums in a fixed order, and with ties going to the first expert."""
 
-    def __init__(self, router: Any) -> None:
+    def __init__(self, router: Any, dtype: torch.dtype) -> None:
         super().__init__()
         self.router = router
+        self.dtype = dtype
         self.projection = None
         if getattr(router, "weight", None) is not None:
-            self.projection = Projection(router.weight.detach())
+            self.projection = Projection(router.weight.detach().to(dtype))
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
-        with _RowInvariant(self.projection):
+        with _RowInvariant(self._linear):
             return self.router(*inputs, **options)
+
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Some routers pass float32 copies, so the router's own weight is known by its shape."""
+        if self.projection is None or weight.shape != self.router.weight.shape:
+            return F.linear(x, weight, bias)
+        output = self.projection(x.to(self.dtype)).to(x.dtype)
+        return output if bias is None else output + bias
 
 
 class _OurSigmoid(TorchFunctionMode):
@@ -48,25 +56,19 @@ class _OurSigmoid(TorchFunctionMode):
 
 
 class _RowInvariant(_OurSigmoid):
-    def __init__(self, projection: Projection | None) -> None:
+    def __init__(self, linear: Callable[..., Tensor]) -> None:
         super().__init__()
-        self._projection = projection
+        self._linear = linear
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         keywords = keywords or {}
-        if function is F.linear and self._projection is not None:
+        if function is F.linear:
             function = self._linear
         elif function in (torch.topk, Tensor.topk):
             function = _top_k
         elif function in (torch.sum, Tensor.sum) and (len(arguments) > 1 or "dim" in keywords):
             function = _ordered_sum
         return super().__torch_function__(function, types, arguments, keywords)
-
-    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """Some routers widen their inputs to float32 first, which the GEMM does as it sums."""
-        assert self._projection is not None
-        output = self._projection(x if x.is_cpu else x.to(self._projection.weight.dtype)).to(x.dtype)
-        return output if bias is None else output + bias
 
 
 def _top_k(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Tensor, ...]:

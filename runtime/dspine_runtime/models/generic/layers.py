@@ -88,14 +88,14 @@ def _squared_relu(x: Tensor) -> Tensor:
     return x.relu() * x
 
 
-_FORMULAS = swish, partial(swish, slope=1.702), _tanh_gelu, _gelu, _squared_relu
+_FORMULAS: list[Callable[[Tensor], Tensor]] = [swish, partial(swish, slope=1.702), _tanh_gelu, _gelu, _squared_relu]
 
 
 def replacement_for(module: nn.Module) -> nn.Module | None:
     """Return a module of ours that computes the same, if there is one."""
     if type(module) is nn.Linear:
         return Projection(module.weight, module.bias)
-    if type(module) is Conv1D:
+    if isinstance(module, Conv1D):
         return Projection(module.weight.T.contiguous(), module.bias)
     kind = type(module)
     is_activation = kind.__module__ in ("transformers.activations", "torch.nn.modules.activation")

@@ -107,6 +107,7 @@ def _attention(
 def _experts(module: Any, x: Tensor, *_: object, **__: object) -> Tensor:
     if not module.has_gate or getattr(module, "has_post_expert_norm", False):
         raise UnsupportedModel("has experts that are not plain gated MLPs")
+    module._apply_gate(x.new_empty(len(x), module.gate_up_proj.shape[2 if module.is_transposed else 1]))
     return torch.empty_like(x)
 
 
