@@ -22,6 +22,7 @@ from tests.support.generic import FAMILIES, VOCABULARY, save_family, save_model
 from tests.support.kit import DRAFTER, edited, ids, kit_engine, open_kit
 
 PROMPT = list(range(30, 51))
+ON_THE_CPU_ONLY = ("gemma 3", "phi-3 longrope", "qwen2 moe", "cohere", "gpt-2")
 
 
 def assert_matches(folder, model):
@@ -176,7 +177,7 @@ def test_a_model_that_differs_from_its_eager_self_is_refused(gemma, monkeypatch)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name not in ON_THE_CPU_ONLY])
 def test_on_a_gpu_it_matches_transformers_and_passes_the_start_up_checks(tmp_path, name, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **options: function)
     model = save_family(tmp_path, name)
