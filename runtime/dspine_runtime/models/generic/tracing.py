@@ -22,7 +22,8 @@ _ROW_INVARIANT = {
     *("embedding", "index", "index_select", "gather", "scatter", "where", "masked_fill", "lift_fresh", "fill", "alias"),
     *("empty", "empty_like", "zeros", "zeros_like", "ones", "ones_like", "full", "full_like", "scalar_tensor"),
     *("add", "sub", "rsub", "mul", "div", "neg", "abs", "clamp", "relu", "floor", "eq", "ne", "lt", "le", "gt", "ge"),
-    *("new_empty", "arange", "cos", "sin", "exp", "log", "sqrt", "native_layer_norm", "_softmax", "log1p", "bitwise_not"),
+    *("new_empty", "arange", "bitwise_not"),
+    *("cos", "sin", "exp", "log", "sqrt", "native_layer_norm", "_softmax", "log1p"),
 }
 """PyTorch's operators that move data, round each element on its own, or give each row to one thread or block."""
 
