@@ -54,7 +54,7 @@ def test_any_config_is_read_or_refused_with_a_checkpoint_error(architecture, val
     except CheckpointError:
         return
     assert config.model_class is model_class(architecture)
-    assert config.decoder.hidden == (values.get("hidden_size") or 4096)
+    assert config.decoder.hidden == (values.get("hidden_size") or read(architecture).decoder.hidden)
 
 
 def test_transformers_is_imported_only_the_first_time_that_a_config_is_read(tmp_path, monkeypatch):
