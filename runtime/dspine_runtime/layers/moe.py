@@ -42,8 +42,8 @@ class MixtureOfExperts(nn.Module):
             raise CheckpointError(f"{weights.prefix}mlp.experts must be all quantised or all unquantised")
         self.fp8 = downs[0].quantization == "fp8"
         packs = bool(weights.pack_for and self.router.weight.is_cpu and mixture_of_experts.cpu_kernel)
-        self.gate_up, self.gate_up_scales = _stack(gate_ups, packs)
-        self.down, self.down_scales = _stack(downs, packs)
+        self.gate_up, self.gate_up_scales = stack_experts(gate_ups, packs)
+        self.down, self.down_scales = stack_experts(downs, packs)
 
     @property
     def idle_bytes(self) -> int:
@@ -102,7 +102,7 @@ def _shared_experts(weights: WeightLoader, moe: MoEConfig) -> Iterator[Expert]:
         yield weights.plain_matrix(gate_up.flatten(0, 1)), weights.plain_matrix(down_part.contiguous())
 
 
-def _stack(matrices: Sequence[WeightMatrix], packs: bool) -> tuple[Tensor, Tensor | None]:
+def stack_experts(matrices: Sequence[WeightMatrix], packs: bool) -> tuple[Tensor, Tensor | None]:
     """Return all the experts' weights, and their scales if they have any."""
     if packs:
         packed = [matrix.to_panels() for matrix in matrices]

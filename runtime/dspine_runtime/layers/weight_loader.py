@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dspine_plugins.quantization import dequantize
 from dspine_runtime.config.decoder import DecoderConfig
 
 from .linear import ConcatenatedLinear, Linear, frozen
@@ -65,7 +66,7 @@ class WeightLoader(NamedTuple):
         dense = [part for part in parts if part.quantization is None]
         if 0 < len(dense) < len(parts):
             dtype = self.pack_for or dense[0].weight.dtype
-            return DenseMatrix(torch.cat([part.to_dense(dtype).to(dtype) for part in parts]))
+            return DenseMatrix(torch.cat([_exact_weights(part).to(dtype) for part in parts]))
         return type(parts[0])(*(torch.cat(pieces) for pieces in zip(*(part.tensors for part in parts))))
 
     def plain_matrix(self, weight: Tensor) -> WeightMatrix:
@@ -85,3 +86,9 @@ class WeightLoader(NamedTuple):
         except KeyError:
             return False
         return True
+
+
+def _exact_weights(matrix: WeightMatrix) -> Tensor:
+    if matrix.quantization is None or matrix.scales is None:
+        return matrix.weight
+    return dequantize(matrix.weight, matrix.scales, matrix.quantization)
