@@ -87,7 +87,7 @@ def _read_model(checkpoint: TargetCheckpoint, config: DecoderConfig, options: Re
     if model_class := checkpoint.config.model_class:
         read = files.reader(options.device, options.dtype, for_packing=True)
         return model_class(config, read, checkpoint.head_name, pack_for=options.gemm_dtype)
-    needed = weight_bytes(checkpoint, config, options.dtype, options.dtype)
+    needed = weight_bytes(checkpoint, options.dtype, options.dtype)
     if needed > host_memory():
         sizes = f"{needed / 1e9:.0f} GB of the host's {host_memory() / 1e9:.0f}"
         raise ValueError(f"the Transformers backend loads unquantised weights first, which need {sizes}")

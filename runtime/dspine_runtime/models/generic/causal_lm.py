@@ -12,6 +12,7 @@ from transformers.utils import logging as transformers_logging
 
 from dspine_plugins.attention import AttentionMetadata
 from dspine_plugins.operator import references_only
+from dspine_plugins.quantization import input_multiple
 from dspine_runtime.config.drafters.block import EMBEDDING_LAYER_ID
 from dspine_runtime.layers.gated_delta_net import GDNMetadata
 from dspine_runtime.layers.linear import Linear
@@ -71,12 +72,13 @@ class GenericCausalLM(CausalLM):
     def place(self, device: torch.device, pack_for: torch.dtype) -> None:
         """Move to `device`. Each matrix is quantised on its way, so a GPU never holds all of them unquantised."""
         quantization = self.config.quantization
+        multiple = input_multiple(quantization) if quantization else 1
         packs = device.type == "cpu" and pack_for == torch.float32
         routers = [module for module in self.modules() if isinstance(module, Router)]
         exact = {module for router in routers for module in router.modules()}
         for module in self.modules():
             if isinstance(module, Linear):
-                can_quantize = module not in exact and module.matrix.in_features % 4 == 0
+                can_quantize = module not in exact and module.matrix.in_features % multiple == 0
                 module.set_matrix(as_matrix(module.weight.to(device), quantization if can_quantize else None))
         take = partial(take_experts, quantization=quantization, device=device, packs=packs)
         _replace(self.decoder, lambda module: take(module) if is_experts(module) else None)
