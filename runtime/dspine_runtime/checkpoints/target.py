@@ -40,7 +40,7 @@ class TargetConfig:
         family = model_class(names[0])
         config.require("model_type", family.model_type)
         text = with_defaults(_text_settings(config), family.transformers_config)
-        if not family.loads_fp8:
+        if not family.loads_quantized:
             config.forbid("quantization_config")
             text.forbid("quantization_config")
         decoder = family.read_config(text)

@@ -39,7 +39,7 @@ class CausalLM(nn.Module):
     model_type: ClassVar[str]  # The value of `model_type` in the family's configs.
     transformers_config: ClassVar[str]  # The name of the Transformers class that supplies the config's defaults.
     extra_keys: ClassVar[tuple[str, ...]] = ()  # The config keys that the family reads and `config/keys.py` lacks.
-    loads_fp8: ClassVar[bool] = True  # Whether checkpoints that are stored in FP8 are supported.
+    loads_quantized: ClassVar[bool] = True  # Whether quantised checkpoints are supported.
 
     logit_soft_cap = 0.0  # `head` turns a logit x into `cap * tanh(x / cap)`. 0 means no cap.
     variance: str | None = None  # Why the model's own layers are not batch-invariant, if they are not.

@@ -30,7 +30,7 @@ class GraniteMoeForCausalLM(CausalLM):
     model_type = "granitemoe"
     transformers_config = "GraniteMoeConfig"
     extra_keys = (*_MULTIPLIERS, *MOE_KEYS)
-    loads_fp8 = False
+    loads_quantized = False
 
     @classmethod
     def read_config(cls, config: Settings) -> DecoderConfig:
