@@ -87,15 +87,15 @@ def _read_model(checkpoint: TargetCheckpoint, config: DecoderConfig, options: Re
     if model_class := checkpoint.config.model_class:
         read = files.reader(options.device, options.dtype, for_packing=True)
         return model_class(config, read, checkpoint.head_name, pack_for=options.gemm_dtype)
-    needed = weight_bytes(checkpoint, options.dtype, options.dtype)
+    widest = max(options.dtype, checkpoint.declared_dtype, key=lambda dtype: dtype.itemsize)
+    needed = weight_bytes(checkpoint, widest, widest)
     if needed > host_memory():
         sizes = f"{needed / 1e9:.0f} GB of the host's {host_memory() / 1e9:.0f}"
         raise ValueError(f"the Transformers backend loads unquantised weights first, which need {sizes}")
     from dspine_runtime.models.generic.causal_lm import GenericCausalLM  # This imports Transformers.
 
     stored = replace(cast(GenericConfig, checkpoint.config_as_stored().decoder), quantization=config.quantization)
-    read = files.reader(torch.device("cpu"), options.dtype)
-    model = GenericCausalLM(stored, files.config, read, checkpoint.head_name)
+    model = GenericCausalLM(stored, files.config, files.tensor, checkpoint.head_name, options.dtype)
     model.place(options.device, options.gemm_dtype)
     return model
 

@@ -110,6 +110,27 @@ def test_quantization_changes_the_logprobs_a_little(tmp_path, name, quantization
     assert {layer.weight.element_size() for layer in layers} == {1, 4}  # Only the routers are left exact.
 
 
+def test_quantization_leaves_routing_and_experts_that_do_not_fill_its_blocks(tmp_path):
+    save_model(tmp_path, "qwen2_moe", **FAMILIES["qwen2 moe"][1], intermediate_size=64)
+    engine = kit_engine(tmp_path, None, speculation="off", quantization="int4")
+    layer = engine.executor.target.layers[0]
+    linears = {name: module for name, module in layer.named_modules() if isinstance(module, Linear)}
+    exact = {name.split(".")[1] for name, module in linears.items() if module.weight.is_floating_point()}
+    assert exact == {"gate", "shared_expert_gate", "shared_expert"}  # The last has a down projection of 28 inputs.
+    assert layer.mlp.experts.down.is_floating_point()
+    assert len(run(engine, PROMPT, max_tokens=2).tokens) == 2
+
+
+def test_in_bfloat16_a_routers_bias_keeps_the_float32_that_its_family_asks_for(tmp_path):
+    sizes = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "head_dim": 24}
+    model = save_model(tmp_path, "glm4_moe", **sizes)
+    bias = model.model.layers[-1].mlp.gate.e_score_correction_bias
+    bias.copy_(20 + torch.arange(8) / 100)
+    model.save_pretrained(tmp_path)
+    target = kit_engine(tmp_path, None, speculation="off", dtype="bfloat16").executor.target
+    assert target.layers[-1].mlp.gate.router.e_score_correction_bias.equal(bias)
+
+
 def test_longrope_limits_the_context_to_where_it_is_constant(tmp_path, caplog):
     save_family(tmp_path, "phi-3 longrope")
     with caplog.at_level(logging.WARNING), pytest.raises(ValueError, match="max_seq_len"):
@@ -132,6 +153,8 @@ def test_an_operator_that_we_cannot_replace_ends_batch_invariance(tmp_path):
         ("qwen3_next", {}, "layer_types has linear_attention layers"),
         ("mamba", {}, "MambaForCausalLM, which never calls the attention function"),
         ("recurrent_gemma", {}, "do not call the attention function exactly once"),
+        ("rwkv", {}, "model_type is 'rwkv', which is recurrent"),
+        ("granitemoehybrid", {}, "layer_types has"),
         ("falcon", {"alibi": True}, "asks for ALiBi"),
         ("bloom", {}, "BloomForCausalLM, which cannot run with another attention function"),
         ("marian", {}, "asks for an encoder"),

@@ -12,7 +12,6 @@ from transformers.utils import logging as transformers_logging
 
 from dspine_plugins.attention import AttentionMetadata
 from dspine_plugins.operator import references_only
-from dspine_plugins.quantization import input_multiple
 from dspine_runtime.config.drafters.block import EMBEDDING_LAYER_ID
 from dspine_runtime.layers.gated_delta_net import GDNMetadata
 from dspine_runtime.layers.linear import Linear
@@ -23,11 +22,13 @@ from dspine_runtime.utils.json_config import Settings
 
 from .attention import IMPLEMENTATION, ForwardPass
 from .config import GenericConfig
-from .experts import ROUTER_OPERATORS, Router, is_experts, is_router, take_experts, use_our_sigmoid
+from .experts import ROUTER_OPERATORS, Router, if_divisible, is_experts, is_router, take_experts, use_our_sigmoid
 from .family import find_family, freeze_rope
 from .layers import Activation, CappedHead, Norm, Projection, replacement_for
 from .self_check import EagerRun
 from .tracing import UnsupportedModel
+
+_ROUTING_MODULES = {"gate", "router", "shared_expert_gate"}  # Nothing under these names is quantised.
 
 
 class GenericCausalLM(CausalLM):
@@ -35,11 +36,13 @@ class GenericCausalLM(CausalLM):
 
     config: GenericConfig
 
-    def __init__(self, config: GenericConfig, settings: Settings, read: Reader, head_name: str) -> None:
+    def __init__(
+        self, config: GenericConfig, settings: Settings, read: Reader, head_name: str, dtype: torch.dtype
+    ) -> None:
         """Load and check the model on the CPU, from the tensors of the config's first layout. `place` comes next."""
         nn.Module.__init__(self)
         self.config = config
-        model = _load(config, settings, read, head_name)
+        model = _load(config, settings, read, head_name, dtype)
         try:
             self._adapt(model)
         except UnsupportedModel as error:
@@ -72,14 +75,14 @@ class GenericCausalLM(CausalLM):
     def place(self, device: torch.device, pack_for: torch.dtype) -> None:
         """Move to `device`. Each matrix is quantised on its way, so a GPU never holds all of them unquantised."""
         quantization = self.config.quantization
-        multiple = input_multiple(quantization) if quantization else 1
         packs = device.type == "cpu" and pack_for == torch.float32
-        routers = [module for module in self.modules() if isinstance(module, Router)]
-        exact = {module for router in routers for module in router.modules()}
-        for module in self.modules():
+        for name, module in self.named_modules():
             if isinstance(module, Linear):
-                can_quantize = module not in exact and module.matrix.in_features % multiple == 0
-                module.set_matrix(as_matrix(module.weight.to(device), quantization if can_quantize else None))
+                weight = module.weight.to(device)
+                is_routing = not _ROUTING_MODULES.isdisjoint(name.split("."))
+                module.set_matrix(
+                    as_matrix(weight, None if is_routing else if_divisible(quantization, weight.shape[1]))
+                )
         take = partial(take_experts, quantization=quantization, device=device, packs=packs)
         _replace(self.decoder, lambda module: take(module) if is_experts(module) else None)
         _move(self, device)
@@ -119,8 +122,11 @@ class GenericCausalLM(CausalLM):
         return hidden, [forward_pass.aux_hidden_states[index] for index in target_layer_ids]
 
 
-def _load(config: GenericConfig, settings: Settings, read: Reader, head_name: str) -> Any:
-    """Transformers is given the tensors and no path, so it opens no file. It converts their names and layouts."""
+def _load(config: GenericConfig, settings: Settings, read: Reader, head_name: str, dtype: torch.dtype) -> Any:
+    """Transformers is given the tensors and no path, so it opens no file.
+
+    It converts their names, layouts and dtypes. They must come as stored, since it keeps some in float32.
+    """
     model_class, text = find_family(settings)
     layout = config.layouts[0]
     text.tie_word_embeddings = head_name == layout.embedding
@@ -130,7 +136,7 @@ def _load(config: GenericConfig, settings: Settings, read: Reader, head_name: st
             None,
             config=text,
             state_dict=tensors,
-            dtype=tensors[layout.embedding].dtype,
+            dtype=dtype,
             attn_implementation="eager",
             experts_implementation="eager",
             use_kernels=False,  # They would be fetched from the hub.

@@ -1,5 +1,6 @@
 """Mixtures of experts. A family keeps its own way of routing, and its experts run on our GEMMs."""
 
+import math
 from collections.abc import Callable
 from functools import reduce
 from typing import Any
@@ -11,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from transformers.integrations.moe import _default_apply_gate
 
 from dspine_plugins.experts import mixture_of_experts
-from dspine_plugins.quantization import Quantization
+from dspine_plugins.quantization import Quantization, input_multiple
 from dspine_plugins.sigmoid_gate import sigmoid_gate
 from dspine_runtime.layers.moe import stack_experts
 from dspine_runtime.layers.quantization import WeightMatrix, as_matrix
@@ -151,8 +152,14 @@ def is_experts(module: nn.Module) -> bool:
     return hasattr(module, "_apply_gate")
 
 
+def if_divisible(quantization: Quantization | None, inputs: int) -> Quantization | None:
+    """A matrix whose inputs do not fill the format's words or blocks stays unquantised."""
+    return quantization if quantization and inputs % input_multiple(quantization) == 0 else None
+
+
 def take_experts(module: Any, quantization: Quantization | None, device: torch.device, packs: bool) -> nn.Module:
     """Move the weights out of a family's experts, into a module of ours. `packs` asks for the CPU kernel's format."""
+    quantization = if_divisible(quantization, math.gcd(*module.down_proj.shape[1:]))
 
     def take(name: str) -> list[WeightMatrix]:
         stack = module._parameters.pop(name).to(device)

@@ -23,6 +23,10 @@ _UNSUPPORTED = {
     "cross_attention_layers": "cross-attention",
     "quantization_config": "quantised weights",
 }
+_REFUSED_TYPES = {
+    "paligemma": "whose prompts attend in both directions",
+    "rwkv": "which is recurrent",  # Even to construct this model would fetch a kernel from the hub.
+}
 _ASKS_FOR_CODE = re.compile(r"_implementation|^(auto_map|fusion_config|transformers_weights)$")
 """Matches the keys that Transformers would take as requests to fetch or run something else."""
 
@@ -36,10 +40,11 @@ def find_family(config: Settings) -> tuple[Any, Any]:
         remote = "; the code that its auto_map names is never run" if "auto_map" in config else ""
         known = f"the causal language models that Transformers has for the model_type {model_type!r}"
         config.refuse("architectures", f"is {[name]}, but a target must be one of {known}{remote}")
-    if model_type == "paligemma":
-        config.refuse("model_type", "is 'paligemma', whose prompts attend in both directions")
+    if model_type in _REFUSED_TYPES:
+        config.refuse("model_type", f"is {model_type!r}, {_REFUSED_TYPES[model_type]}")
     try:
-        whole = transformers.CONFIG_MAPPING[model_type].from_dict(_without_code(config.values))
+        values = transformers.PreTrainedConfig._decode_special_floats(_without_code(config.values))
+        whole = transformers.CONFIG_MAPPING[model_type].from_dict(values)
         text = whole.get_text_config()
     except Exception as error:  # Each family validates its config in its own way.
         config.refuse("config", f"is refused by Transformers: {summarize(error)}")
