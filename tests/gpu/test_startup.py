@@ -27,12 +27,8 @@ from .support import ON_GPU, SMALLEST, assert_answers, fallbacks, replaced
 
 pytestmark = pytest.mark.gpu
 
-ON_THE_GPU = OPERATORS.keys() - {
-    "panel_linear",
-    "swiglu",
-    "add_norm",
-}  # Epilogues of GEMMs replace the last two.
-HYBRID_ONLY = {"gdn_chains", "gdn_trees", "replay_path", "sigmoid_gate", "norm_rope_store", "mixture_of_experts"}
+ON_THE_GPU = OPERATORS.keys() - {"panel_linear", "swiglu"}  # The epilogue of a GEMM replaces the second.
+HYBRID_ONLY = {"gdn_chains", "gdn_trees", "replay_path", "sigmoid_gate", "norm_rope_store", "mixture_of_experts", "add_norm"}
 OF_THE_KIT = ON_THE_GPU - HYBRID_ONLY
 
 

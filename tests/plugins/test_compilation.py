@@ -22,7 +22,7 @@ def report(request):
 
 def test_kernels_compile_at_full_size_within_shared_memory_and_registers(report):
     kernels = report["kernels"]
-    assert set(report["operators"]) == set(OPERATORS) - {"panel_linear", "swiglu", "add_norm"}
+    assert set(report["operators"]) == set(OPERATORS) - {"panel_linear", "swiglu"}
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_KIB[report["architecture"]] * 1024] == []
     # Attention parks a few addresses while it loops over keys.
     assert [kernel for kernel in kernels if kernel["spilled"] > (256 if kernel["name"] == "_attend" else 0)] == []

@@ -18,6 +18,7 @@ _FEW_TOKENS = TOKEN_COUNTS[-1]
 """Up to this many tokens, a GEMM's time goes on reading the weights, and each split of K has a program of its own."""
 _FEATURES_TO_FILL_A_GPU = 16384
 """A weight with fewer output features than this gets split-K, so that every multiprocessor has a program."""
+_NARROW_FEATURES = 512  # A weight with so few, such as a router's, gets more programs from smaller tiles of tokens.
 _MOST_SPLITS = 8
 _SHORTEST_SPLIT = 512
 _LARGEST_BLOCK_K = 128  # It is also the number of inputs that share a scale.
@@ -120,7 +121,7 @@ def configure(
 
     # Float32 operands, scales for groups of inputs, and splits each take registers that a larger tile would need.
     is_simple = not is_float32 and not has_groups
-    block_m = block_size(m, 128 if is_simple else 64)
+    block_m = block_size(m, 128 if is_simple and n > _NARROW_FEATURES else 64)
     block_n = tiling.block_n or (64 if m <= 32 else 128 if has_few_tokens else 256)
     block_n = min(block_n, 256 if is_simple and splits == 1 and architecture() == 90 else 128)
     if splits > 1 and not has_few_tokens:
