@@ -1,6 +1,7 @@
 """Qwen3-8B's start-up, on an emulated card that follows shapes and memory but computes nothing."""
 
 import contextlib
+import gc
 import threading
 import time
 
@@ -61,10 +62,11 @@ def start(monkeypatch, no_compiler):
 def test_the_default_start_up_captures_at_most_70_graphs_and_compiles_on_several_threads(start, monkeypatch):
     from tests.emulator.kernels import driver
 
-    threads, compile_kernel = set(), driver.compile_kernel
+    threads, collecting, compile_kernel = set(), [], driver.compile_kernel
 
     def compiling(*arguments):
         threads.add(threading.current_thread())
+        collecting.append(gc.isenabled())
         time.sleep(0.05)  # As `ptxas` does, this lets other threads run.
         return compile_kernel(*arguments)
 
@@ -76,6 +78,7 @@ def test_the_default_start_up_captures_at_most_70_graphs_and_compiles_on_several
     assert 50 < card.counts["graphs"] <= 70
     assert engine.runner.graphs.eager == {}
     assert len(threads) > 1 and threading.main_thread() not in threads
+    assert not any(collecting) and gc.isenabled()
 
 
 def count_launches(card, work):

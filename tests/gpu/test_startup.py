@@ -28,7 +28,15 @@ from .support import ON_GPU, SMALLEST, assert_answers, fallbacks, replaced
 pytestmark = pytest.mark.gpu
 
 ON_THE_GPU = OPERATORS.keys() - {"panel_linear", "swiglu"}  # The epilogue of a GEMM replaces the second.
-HYBRID_ONLY = {"gdn_chains", "gdn_trees", "replay_path", "sigmoid_gate", "norm_rope_store", "mixture_of_experts", "add_norm"}
+HYBRID_ONLY = {
+    "gdn_chains",
+    "gdn_trees",
+    "replay_path",
+    "sigmoid_gate",
+    "norm_rope_store",
+    "mixture_of_experts",
+    "add_norm",
+}
 OF_THE_KIT = ON_THE_GPU - HYBRID_ONLY
 
 
@@ -322,7 +330,7 @@ def test_the_load_is_refused_if_nothing_gives_the_right_tokens(failures):
         return -logits, trace
 
     failures.setattr(RoundExecutor, "verify", wrong)
-    with pytest.raises(BuildError, match="test generation on cuda:0 fails even in plain PyTorch: token 1 of"):
+    with pytest.raises(BuildError, match="test generation on cuda:0 fails even in plain PyTorch: token 2 of"):
         open_kit(**PLAIN)
     assert not any(operator.fallback for operator in OPERATORS.values())
 

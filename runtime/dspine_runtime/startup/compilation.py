@@ -1,7 +1,9 @@
 """Finding which specialisations of the kernels some passes launch, and compiling them on all cores."""
 
+import contextlib
+import gc
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -29,7 +31,11 @@ def compile_passes(passes: Sequence[Callable[[], object]]) -> list[set[Variant]]
             output.zero_()
 
     threads = min(os.cpu_count() or 1, _MOST_THREADS)
-    with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+    with (
+        _without_garbage_collection(),
+        ThreadPoolExecutor(threads) as pool,
+        triton.AsyncCompileMode(pool, ignore_errors=True),
+    ):
         with intercept_kernels(compile_call):
             for run in passes:
                 launches.append([])
@@ -37,6 +43,18 @@ def compile_passes(passes: Sequence[Callable[[], object]]) -> list[set[Variant]]
         distinct = {id(kernel): kernel for calls in launches for _, kernels in calls for kernel in kernels}
         hashes = {key: _hash(distinct[key]) for key in track([*distinct], "Compiling kernels")}
     return [{(name, _join([hashes[id(x)] for x in kernels])) for name, kernels in calls} for calls in launches]
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Triton calls `ast.parse`, which in CPython 3.11 fails if a collection lets another thread parse meanwhile."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def variant_of(call: Call) -> Variant:
