@@ -12,6 +12,7 @@ from .common import block_size
 from .synchronization import wait_for_inputs
 
 _NULL_PAGE = tl.constexpr(pack.NULL_PAGE)
+_THREADS = 128  # In a smaller block, several warps would read each element while one of them overwrites it.
 
 
 @Launchable
@@ -59,7 +60,7 @@ def launch(inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: Seque
     num_layers, num_pages, page_size = kv_caches.shape[:3]
     num_requests, steps = path.shape
     slot_size = kv_caches.shape[3:].numel()
-    block = block_size(slot_size, 2048)
+    block = max(block_size(slot_size, 2048), _THREADS)
     _commit[num_requests, num_layers, triton.cdiv(slot_size, block)](
         *inputs, *outputs, len(slot_mapping), num_pages * page_size,
         steps, slot_size, page_size, block_size(steps), block,
