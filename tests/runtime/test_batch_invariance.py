@@ -11,12 +11,11 @@ from dspine_runtime.loader.load import load_engine, load_target
 from dspine_runtime.loader.resolve import resolve_config
 from dspine_trt.defaults import with_defaults
 from dspine_trt.tools.comparison import ROUNDING, first_difference
-from tests.runtime.models.test_causal_lm import EXPERTS, saved_model
+from tests.runtime.models.test_causal_lm import EXPERTS, KIT_SIZES, saved_model
 from tests.support.fakes import drain, run, submit
 from tests.support.hybrid import save_hybrid
 from tests.support.kit import DRAFTER, J_ANSWER, TARGET, J, kit_engine, open_kit
 
-KIT_SIZES = {"vocab_size": 272, "hidden_size": 96, "num_hidden_layers": 4, "max_position_embeddings": 1024}
 SAMPLERS = [{}, {"temperature": 1.1, "seed": 4}, {"temperature": 0.9, "top_p": 0.9, "seed": 5, "presence_penalty": 0.3}]
 
 

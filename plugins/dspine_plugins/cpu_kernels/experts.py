@@ -10,6 +10,7 @@ from torch import Tensor
 from dspine_plugins.experts import are_panels
 from dspine_plugins.panel_gemm import panel_in_features
 
+from . import rows
 from .bfloat16 import are_floats, computes_in_float32
 from .intrinsics import allocate, exp_of_negative, floats, fma, free, inline, ints, longs, sigmoid
 from .panels import FORMATS, INTEGER_ELEMENTS, PANEL_WIDTH, multiply_panels, panel_layout, to_int16, tokens_per_block
@@ -112,7 +113,7 @@ def _make_kernel(element: Element, weight_bits: int) -> Callable[[Any], None]:
                     if is_down:
                         activate(x + 8 * slot * inputs, values, inputs)
                     else:
-                        _copy(x + 4 * (slot // slots_per_token) * inputs, values, inputs)
+                        rows.copy(x + 4 * (slot // slots_per_token) * inputs, values, inputs)
                     if is_integer:
                         floats(token_scales)[count] = to_int16(values, row, inputs)
                     longs(out_rows)[count] = out + 4 * slot * outputs
@@ -125,12 +126,6 @@ def _make_kernel(element: Element, weight_bits: int) -> Callable[[Any], None]:
         free(sums)
 
     return grouped_gemm
-
-
-@inline
-def _copy(source: int, destination: int, size: int) -> None:
-    for index in range(size):
-        floats(destination)[index] = floats(source)[index]
 
 
 @Kernel
@@ -179,12 +174,13 @@ def launch(
     num_experts = len(gate_up)
     slots_per_token = top_k + shared
 
-    def multiply(rows: Tensor, panels: Tensor, scales: Tensor, out: Tensor) -> None:
+    def multiply(source: Tensor, panels: Tensor, scales: Tensor, out: Tensor) -> None:
         in_features = panel_in_features(panels[0])
         _, groups, out_features = scales.shape
+        is_down = source is projections
         _KERNELS[panels.dtype].run(
-            *addresses(rows, panels, scales, out, expert_ids),
-            *(num_experts, slots_per_token, in_features, out_features, groups, rows is not x, torch.get_num_threads()),
+            *addresses(source, panels, scales, out, expert_ids),
+            *(num_experts, slots_per_token, in_features, out_features, groups, is_down, torch.get_num_threads()),
             num_tokens=num_tokens,
             work_per_token=slots_per_token * in_features * out_features,
         )

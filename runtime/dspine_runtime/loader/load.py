@@ -76,7 +76,7 @@ def load_target(checkpoints: Checkpoints, options: ResolvedArgs) -> CausalLM:
     checkpoint.check_weights()
     with make_current(options.device):
         model = _read_model(checkpoint, config, options)
-        if options.quantization in ("int8", "int4"):
+        if options.quantizes_head:
             _quantize_head(model)
         return _prepared(model, options)
 
@@ -174,7 +174,7 @@ class _Loader:
         options = self.options
         config = draft.config.at(options.drafting.draft_precision)
         read = draft.files.reader(options.device, options.dtype)
-        exact_head = None if options.quantization in ("int8", "int4") else target.head.matrix
+        exact_head = None if options.quantizes_head else target.head.matrix
         tables = make_tables(config, read, target.head_matrix, exact_head)
 
         def make_executor(backend: Backend, limits: Limits) -> RoundExecutor:

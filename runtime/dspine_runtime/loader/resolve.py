@@ -47,6 +47,11 @@ class ResolvedArgs:
     remote: tuple[str, str] | None = None  # The draft server's URL, and the remote_draft_mode.
 
     @property
+    def quantizes_head(self) -> bool:
+        """Whether the target's LM head is rounded to int8."""
+        return self.quantization in ("int8", "int4")
+
+    @property
     def gemm_dtype(self) -> torch.dtype:
         """The dtype that the target's weights are packed for. Float32 selects our batch-invariant CPU kernel."""
         return torch.float32 if self.batch_invariant and self.device.type == "cpu" else self.dtype

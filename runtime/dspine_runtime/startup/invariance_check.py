@@ -56,18 +56,20 @@ class _Passes:
         self.chunk_sizes = [size for size in prefill_sizes(executor.limits) if size <= room]
         sized = [shape for size in batch_buckets(executor.limits.max_batch_size) for shape in shapes.for_batch(size)]
         # Each kernel is specialised for powers of two, so one shape stands for all those that round up alike.
-        by_tiles = {(_bits(shape.num_tokens), _bits(shape.num_tokens // shape.requests)): shape for shape in sized}
+        by_tiles = {
+            (_ceil_log2(shape.num_tokens), _ceil_log2(shape.num_tokens // shape.requests)): shape for shape in sized
+        }
         self.trees = list(by_tiles.values())
 
     def replaced_operators(self) -> list[str]:
         """The operators whose kernels have failed, and that affect an answer. References promise no order of sums."""
         operators: set[Operator] = set()
 
-        def note(call: Call) -> None:
+        def record(call: Call) -> None:
             operators.add(call.operator)
             call.run()
 
-        with intercept_kernels(note):
+        with intercept_kernels(record):
             for shape in (RoundShape.plain(1), self.trees[-1]):
                 self._in_tree(shape)
         computing = [operator for operator in operators if torch.int32 not in operator.dtypes]
@@ -167,5 +169,5 @@ class _Passes:
         self._executor.cache.states[:, _REQ_INDEX].copy_(self._first_state)
 
 
-def _bits(size: int) -> int:
+def _ceil_log2(size: int) -> int:
     return (size - 1).bit_length()

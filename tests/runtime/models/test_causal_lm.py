@@ -12,6 +12,7 @@ transformers = pytest.importorskip("transformers")
 
 SIZES = {"vocab_size": 90, "hidden_size": 48, "intermediate_size": 70, "num_hidden_layers": 3, "initializer_range": 0.2}
 SIZES |= {"num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 256, "eos_token_id": None}
+KIT_SIZES = {"vocab_size": 272, "hidden_size": 96, "num_hidden_layers": 4, "max_position_embeddings": 1024}
 SCALED = {"rope_theta": 1e4, "original_max_position_embeddings": 32}
 EXPERTS = {"head_dim": 16, "num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
 GRANITE = {"attention_multiplier": 0.2, "embedding_multiplier": 3.0, "residual_multiplier": 0.3, "logits_scaling": 2.5}

@@ -14,9 +14,7 @@ from tests.support.adapters import save_adapter
 from tests.support.fakes import run
 from tests.support.kit import DRAFTER, PROMPTS, TARGET, edited, ids, kit_engine, open_kit
 
-from .test_causal_lm import EXPERTS, saved_model
-
-KIT_SIZES = {"vocab_size": 272, "hidden_size": 96, "num_hidden_layers": 4, "max_position_embeddings": 1024}
+from .test_causal_lm import EXPERTS, KIT_SIZES, saved_model
 
 
 @pytest.fixture(scope="module")
